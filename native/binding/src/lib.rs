@@ -1,0 +1,11 @@
+//! `shardpipe._native`: converts arguments, releases the GIL and calls the other crates.
+
+use pyo3::prelude::*;
+
+mod order;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    order::register(module)?;
+    Ok(())
+}

@@ -1,0 +1,1 @@
+"""How a graph runs: plan, threads and processes, checkpoints, the loader and the report."""

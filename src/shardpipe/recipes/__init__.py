@@ -1,0 +1,1 @@
+"""Ready conversions, each a short graph over the public API."""

@@ -1,0 +1,1 @@
+"""What a graph is: the Pipe, its sources and its stages."""

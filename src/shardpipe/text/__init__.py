@@ -1,0 +1,1 @@
+"""Record-to-text templates and the Python face of the tokenizer."""
