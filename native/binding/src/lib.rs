@@ -3,9 +3,11 @@
 use pyo3::prelude::*;
 
 mod order;
+mod tokenizer;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     order::register(module)?;
+    tokenizer::register(module)?;
     Ok(())
 }

@@ -1,0 +1,136 @@
+//! Added tokens, which are cut out of a text before the model sees it.
+
+use std::ops::Range;
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+use foldhash::HashMap;
+use regex_syntax::is_word_character;
+use serde::Deserialize;
+use tokenizers::{AddedToken, NormalizedString, Normalizer, NormalizerWrapper};
+
+use crate::error::{Error, Result};
+use crate::spec::{Spec, Vocab};
+
+pub struct AddedTokens {
+    pub by_content: HashMap<String, (u32, AddedToken)>,
+    /// Finds the tokens that are matched before normalization.
+    pub raw: Matcher,
+    /// Finds those that are matched after it.
+    pub normalized: Matcher,
+}
+
+pub enum Segment {
+    Text(Range<usize>),
+    Token(u32),
+}
+
+impl AddedTokens {
+    pub fn new(spec: &Spec, vocab: &Vocab) -> Result<Self> {
+        // Like `tokenizers`, number the new tokens in order and ignore the ids in the file.
+        let mut by_content = HashMap::<String, (u32, AddedToken)>::default();
+        let mut next_id = vocab.size as u32;
+        for token in spec.added_tokens.iter().filter(|t| !t.content.is_empty()) {
+            let earlier = by_content.get(&token.content).map(|entry| &entry.0);
+            let known = earlier.or(vocab.ids.get(token.content.as_str())).copied();
+            let id = known.unwrap_or(next_id);
+            next_id += u32::from(known.is_none());
+            by_content.insert(token.content.clone(), (id, token.clone()));
+        }
+
+        let (mut normalized, raw): (Vec<_>, _) =
+            (by_content.values().cloned()).partition(|(_, token)| token.normalized);
+        if !normalized.is_empty() && !spec.normalizer.is_null() {
+            let normalizer =
+                NormalizerWrapper::deserialize(&spec.normalizer).map_err(Error::invalid)?;
+            for (_, token) in &mut normalized {
+                let mut content = NormalizedString::from(token.content.as_str());
+                normalizer.normalize(&mut content).map_err(Error::invalid)?;
+                token.content = content.get().to_owned();
+            }
+        }
+        Ok(Self {
+            by_content,
+            raw: Matcher::new(raw)?,
+            normalized: Matcher::new(normalized)?,
+        })
+    }
+}
+
+pub struct Matcher {
+    tokens: Vec<(u32, AddedToken)>,
+    finder: AhoCorasick,
+    all_special: bool,
+}
+
+impl Matcher {
+    fn new(mut tokens: Vec<(u32, AddedToken)>) -> Result<Self> {
+        tokens.retain(|(_, token)| !token.content.is_empty());
+        tokens.sort_by_key(|(id, _)| *id);
+        let finder = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .kind((tokens.len() <= 1024).then_some(AhoCorasickKind::DFA))
+            .build(tokens.iter().map(|(_, token)| &token.content))
+            .map_err(Error::invalid)?;
+        let all_special = tokens.iter().all(|(_, token)| token.special);
+        Ok(Self {
+            tokens,
+            finder,
+            all_special,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tokens.is_empty()
+    }
+
+    /// Visits the tokens in `text` and the non-empty stretches between them, in order.
+    pub fn split(
+        &self,
+        text: &str,
+        parse_special: bool,
+        mut visit: impl FnMut(Segment) -> Result<()>,
+    ) -> Result<()> {
+        let mut done = 0;
+        if !self.is_empty() && (parse_special || !self.all_special) {
+            for found in self.finder.find_iter(text) {
+                let (id, token) = &self.tokens[found.pattern()];
+                if token.special && !parse_special {
+                    continue;
+                }
+                let Some(span) = claim(token, text, found.range()) else {
+                    continue;
+                };
+                if done < span.start {
+                    visit(Segment::Text(done..span.start))?;
+                }
+                // An earlier token may have stripped all of this one.
+                if !token.lstrip || done < span.end {
+                    visit(Segment::Token(*id))?;
+                }
+                done = span.end;
+            }
+        }
+        if done < text.len() {
+            visit(Segment::Text(done..text.len()))?;
+        }
+        Ok(())
+    }
+}
+
+/// The span that a token found at `span` takes, or `None` where it may not stand.
+#[inline]
+fn claim(token: &AddedToken, text: &str, mut span: Range<usize>) -> Option<Range<usize>> {
+    if token.single_word
+        && (text[..span.start].ends_with(is_word_character)
+            || text[span.end..].starts_with(is_word_character))
+    {
+        return None;
+    }
+    if token.lstrip {
+        span.start = text[..span.start].trim_end().len();
+    }
+    if token.rstrip {
+        span.end = text.len() - text[span.end..].trim_start().len();
+    }
+    Some(span)
+}

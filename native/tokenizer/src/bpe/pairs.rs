@@ -1,0 +1,85 @@
+//! A flat table from a pair of ids to the rank of their merge.
+
+/// Ids and ranks each take this many bits of an entry.
+const BITS: u32 = 21;
+/// The rank of a pair that does not merge. Every id and every real rank is lower.
+pub const NO_MERGE: u32 = (1 << BITS) - 1;
+const EMPTY: u64 = u64::MAX;
+
+/// A cuckoo table: a pair is in one of two places, so a lookup needs no branch.
+pub struct PairRanks {
+    entries: Vec<u64>,
+    seed: u64,
+}
+
+impl PairRanks {
+    /// A pair's rank is its position; the last one, if it is listed twice.
+    pub fn new(pairs: &[(u32, u32)]) -> Self {
+        let size = (pairs.len() * 9 / 4).next_power_of_two();
+        let attempt = |attempt: u64| {
+            let mut table = Self {
+                entries: vec![EMPTY; size << (attempt / 4)],
+                seed: 0x9E37_79B9_7F4A_7C15_u64.wrapping_mul(2 * attempt + 1),
+            };
+            let mut ranked = pairs.iter().zip(0..);
+            let fits = ranked.all(|(&(left, right), rank)| table.insert(key(left, right), rank));
+            fits.then_some(table)
+        };
+        (0..).find_map(attempt).expect("a larger table fits")
+    }
+
+    #[inline]
+    pub fn rank(&self, left: u32, right: u32) -> u32 {
+        let key = key(left, right);
+        // The entry of this pair leaves just its rank; any other leaves high bits too.
+        let [first, second] = self.places(key).map(|at| self.entries[at] ^ key << BITS);
+        first.min(second).min(NO_MERGE.into()) as u32
+    }
+
+    #[inline]
+    fn places(&self, key: u64) -> [usize; 2] {
+        let product = u128::from(key ^ 0xD6E8_FEB8_6659_FD93) * u128::from(self.seed);
+        let hash = product as u64 ^ (product >> 64) as u64;
+        [hash >> 8, hash >> 36].map(|bits| bits as usize & (self.entries.len() - 1))
+    }
+
+    fn insert(&mut self, key: u64, rank: u64) -> bool {
+        let mut entry = key << BITS | rank;
+        let [mut at, other] = self.places(key);
+        if self.entries[other] >> BITS == key {
+            at = other;
+        }
+        for _ in 0..200 {
+            let evicted = std::mem::replace(&mut self.entries[at], entry);
+            if evicted == EMPTY || evicted >> BITS == entry >> BITS {
+                return true;
+            }
+            entry = evicted;
+            let [first, second] = self.places(entry >> BITS);
+            at = if at == first { second } else { first };
+        }
+        false
+    }
+}
+
+#[inline]
+fn key(left: u32, right: u32) -> u64 {
+    u64::from(left) << BITS | u64::from(right)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_last_rank_of_each_pair_and_no_other() {
+        let pairs: Vec<_> = (0..30_000).map(|n| (n % 20_000 / 100, n % 100)).collect();
+        let table = PairRanks::new(&pairs);
+        for n in 0..20_000 {
+            let last = if n < 10_000 { n + 20_000 } else { n };
+            assert_eq!(table.rank(n / 100, n % 100), last);
+            assert_eq!(table.rank(n / 100, n % 100 + 100), NO_MERGE);
+        }
+        assert_eq!(PairRanks::new(&[]).rank(0, 0), NO_MERGE);
+    }
+}

@@ -1,0 +1,94 @@
+//! What the engines need to know about a character.
+//!
+//! Unicode versions differ from library to library. So each fact is asked, once per character,
+//! of the very library that `tokenizers` 0.23 uses for it.
+
+use std::iter::once;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+use once_cell::race::OnceBox;
+use tokenizers::utils::SysRegex;
+use unicode_normalization as new_tables;
+use unicode_normalization_alignments as old_tables;
+
+/// `\p{L}`
+pub const LETTER: u8 = 1;
+/// `\p{N}`
+pub const NUMBER: u8 = 1 << 1;
+/// `\s`
+pub const SPACE: u8 = 1 << 2;
+/// What the `Digits` pre-tokenizer isolates.
+pub const DIGIT: u8 = 1 << 3;
+/// NFC may change a text that holds this character.
+pub const NOT_NFC: u8 = 1 << 4;
+/// The 1.0 and 0.23 engines normalize this character differently.
+pub const DISPUTED_FORM: u8 = 1 << 5;
+/// The 1.0 and 0.23 engines split at this character differently.
+pub const DISPUTED_CLASS: u8 = 1 << 6;
+const KNOWN: u8 = 1 << 7;
+
+static FLAGS: [AtomicU8; 0x11_0000] = [const { AtomicU8::new(0) }; 0x11_0000];
+
+#[inline]
+pub fn flags(c: char) -> u8 {
+    match FLAGS[c as usize].load(Relaxed) {
+        0 => look_up(c),
+        known => known,
+    }
+}
+
+/// Whether a character of `text` has one of `wanted`, which no ASCII character has.
+pub fn any_has(text: &str, wanted: u8) -> bool {
+    const STEP: usize = 32;
+    let mut at = 0;
+    while at < text.len() {
+        let mut end = text.len().min(at + STEP);
+        if !text.as_bytes()[at..end].is_ascii() {
+            end = text.ceil_char_boundary(end);
+            let seen = text[at..end].chars().fold(0, |seen, c| seen | flags(c));
+            if seen & wanted != 0 {
+                return true;
+            }
+        }
+        at = end;
+    }
+    false
+}
+
+#[cold]
+fn look_up(c: char) -> u8 {
+    static CLASSES: OnceBox<[SysRegex; 3]> = OnceBox::new();
+    let compile = |class| SysRegex::new(class).expect("the pattern is valid");
+    let classes = CLASSES.get_or_init(|| Box::new([r"\p{L}", r"\p{N}", r"\s"].map(compile)));
+    let text = c.to_string();
+    let [letter, number, space] =
+        (classes.each_ref()).map(|class| class.find_iter(&text).next().is_some());
+
+    let is_nfc = old_tables::is_nfc_quick(once(c)) == old_tables::IsNormalized::Yes
+        && old_tables::char::canonical_combining_class(c) == 0;
+    let facts = [
+        (letter, LETTER),
+        (number, NUMBER),
+        (space, SPACE),
+        (c.is_numeric(), DIGIT),
+        (!is_nfc, NOT_NFC),
+        (forms_differ(c), DISPUTED_FORM),
+        (false, DISPUTED_CLASS),
+    ];
+    let flags = (facts.iter().filter(|fact| fact.0)).fold(KNOWN, |all, fact| all | fact.1);
+    FLAGS[c as usize].store(flags, Relaxed);
+    flags
+}
+
+fn forms_differ(c: char) -> bool {
+    let (mut old, mut new) = (String::new(), String::new());
+    old_tables::char::decompose_compatible(c, |part| old.push(part));
+    new_tables::char::decompose_compatible(c, |part| new.push(part));
+    let old_composes = old_tables::is_nfc_quick(once(c)) == old_tables::IsNormalized::Maybe;
+    let new_composes = new_tables::is_nfc_quick(once(c)) == new_tables::IsNormalized::Maybe;
+    old != new
+        || old_composes != new_composes
+        || old_tables::char::is_combining_mark(c) != new_tables::char::is_combining_mark(c)
+        || old_tables::char::canonical_combining_class(c)
+            != new_tables::char::canonical_combining_class(c)
+}

@@ -1,0 +1,222 @@
+//! Hugging Face's 1.0 engine, driven step by step so that each thread owns its working memory.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
+use tk_encode::pipeline::{
+    Model, PipelineModelScratch, PipelineNormalizer, PipelineToken, PipelineTokenizer,
+    PreTokenizer, PreTokenizerScratch, Span, normalize_all,
+};
+
+use crate::added::{Matcher, Segment};
+use crate::cache::{Word, WordCache};
+use crate::chars;
+use crate::error::{Error, Result, require};
+use crate::reference::guarded;
+use crate::spec::{Spec, kind};
+
+pub struct Modern {
+    pipeline: PipelineTokenizer,
+    /// How many of the pipeline's normalizers the file declares. The rest stand in for its
+    /// pre-tokenizer, so they must run after the added tokens are found.
+    declared_normalizers: usize,
+    /// Flags of the characters that this engine would get wrong.
+    disputed: u8,
+    /// Whether whitespace parts a text into words that can be encoded, and cached, one by one.
+    by_word: bool,
+}
+
+#[derive(Default)]
+pub struct Scratch {
+    cache: WordCache<{ 1 << 18 }>,
+    words: Vec<Word>,
+    steps: StepScratch,
+}
+
+#[derive(Default)]
+struct StepScratch {
+    model: Option<PipelineModelScratch>,
+    split: PreTokenizerScratch,
+    spans: Vec<Span>,
+    tokens: Vec<PipelineToken>,
+}
+
+impl Modern {
+    pub fn new(spec: &Spec, added: &Matcher) -> Result<Self> {
+        let (normalizers, pre_tokenizers) = (spec.normalizers(), spec.pre_tokenizers());
+        check_agreement(spec, &normalizers, &pre_tokenizers)?;
+        let pipeline = guarded(|| tk_serialize::from_json(&canonical_json(spec)?))
+            .map_err(|cause| Error::Unsupported(format!("the 1.0 engine refuses it: {cause}")))?;
+        let is_lowered = |step: &&_| matches!(step, PipelineNormalizer::Metaspace(_));
+        let lowered = pipeline.get_normalizers().iter().filter(is_lowered).count();
+        let uses_tables = |step: &&Value| {
+            kind(step).starts_with("NF") || matches!(kind(step), "BertNormalizer" | "StripAccents")
+        };
+        let mut engine = Self {
+            declared_normalizers: pipeline.get_normalizers().len() - lowered,
+            pipeline,
+            disputed: match normalizers.iter().any(uses_tables) {
+                true => chars::DISPUTED_CLASS | chars::DISPUTED_FORM,
+                false => chars::DISPUTED_CLASS,
+            },
+            by_word: false,
+        };
+        engine.by_word = added.is_empty() && engine.has_lone_words(&normalizers, &pre_tokenizers);
+        Ok(engine)
+    }
+
+    /// Whether this engine and 0.23 agree on every character of `text`.
+    pub fn can_encode(&self, text: &str) -> bool {
+        !chars::any_has(text, self.disputed)
+    }
+
+    /// Encodes a stretch between raw added tokens that starts at byte `offset` of its text.
+    pub fn encode(
+        &self,
+        (text, offset): (&str, usize),
+        added: &Matcher,
+        parse_special: bool,
+        scratch: &mut Scratch,
+        out: &mut Vec<u32>,
+    ) -> Result<()> {
+        if self.by_word {
+            split_at_whitespace(text.as_bytes(), &mut scratch.words);
+            return (scratch.cache).encode(text.as_bytes(), &scratch.words, out, |word, out| {
+                self.tokenize(&self.normalize(&text[word])?, 0, &mut scratch.steps, out)
+            });
+        }
+        let text = self.normalize(text)?;
+        added.split(&text, parse_special, |segment| match segment {
+            Segment::Text(span) => {
+                let offset = offset + span.start;
+                self.tokenize(&text[span], offset, &mut scratch.steps, out)
+            }
+            Segment::Token(id) => {
+                out.push(id);
+                Ok(())
+            }
+        })
+    }
+
+    fn normalize<'a>(&self, text: &'a str) -> Result<Cow<'a, str>> {
+        let declared = &self.pipeline.get_normalizers()[..self.declared_normalizers];
+        normalize_all(declared, text, 0).map_err(Error::engine)
+    }
+
+    fn tokenize(
+        &self,
+        text: &str,
+        offset: usize,
+        scratch: &mut StepScratch,
+        out: &mut Vec<u32>,
+    ) -> Result<()> {
+        let lowered = &self.pipeline.get_normalizers()[self.declared_normalizers..];
+        let text = normalize_all(lowered, text, offset).map_err(Error::engine)?;
+        if text.is_empty() {
+            return Ok(());
+        }
+        let model = self.pipeline.get_model();
+        let model_scratch = scratch.model.get_or_insert_with(|| model.init_scratch());
+        scratch.spans.clear();
+        scratch.tokens.clear();
+        (self.pipeline.get_pre_tokenizer())
+            .pre_tokenize(&text, &mut scratch.split, &mut scratch.spans)
+            .and_then(|()| {
+                model.tokenize_spans(&text, &scratch.spans, model_scratch, &mut scratch.tokens)
+            })
+            .map_err(Error::engine)?;
+        out.extend(PipelineToken::cast_slice(&scratch.tokens));
+        Ok(())
+    }
+
+    fn has_lone_words(&self, normalizers: &[&Value], pre_tokenizers: &[&Value]) -> bool {
+        let drops_whitespace = matches!(
+            Vec::from_iter(pre_tokenizers.iter().map(|step| kind(step)))[..],
+            ["BertPreTokenizer" | "Whitespace" | "WhitespaceSplit"]
+                | ["WhitespaceSplit", "Metaspace"]
+        );
+        drops_whitespace
+            && match normalizers {
+                [only] if kind(only) == "Precompiled" => self.keeps_whitespace(),
+                _ => normalizers.iter().all(|step| {
+                    kind(step).starts_with("NF")
+                        || matches!(kind(step), "BertNormalizer" | "Lowercase" | "StripAccents")
+                }),
+            }
+    }
+
+    /// A character map rewrites whole graphemes, which may end in a space, to anything.
+    fn keeps_whitespace(&self) -> bool {
+        let normal = |text: &str| {
+            self.normalize(text)
+                .map(Cow::into_owned)
+                .unwrap_or_default()
+        };
+        let stays_blank = |text| !normal(text).is_empty() && normal(text).trim().is_empty();
+        let mut may_join_a_space = ('\u{600}'..'\u{E00}').chain('\u{11000}'..'\u{12000}');
+        [" ", "\t", "\n"].into_iter().all(stays_blank)
+            && stays_blank("\r\n") & stays_blank("\r")
+            && may_join_a_space.all(|c| normal(&format!("{c} ")).ends_with(' '))
+    }
+}
+
+/// Declines the settings under which the 1.0 engine is known to differ from 0.23.
+fn check_agreement(spec: &Spec, normalizers: &[&Value], pre_tokenizers: &[&Value]) -> Result<()> {
+    for step in normalizers.iter().chain(pre_tokenizers) {
+        if let Some(regex) = step["pattern"]["Regex"].as_str() {
+            let known = match kind(step) {
+                "Split" => tk_encode::utils::recognize(regex).is_some(),
+                _ => regex == " {2,}",
+            };
+            require(known, "the 1.0 engine has another regex dialect")?;
+        }
+        require(
+            step["prepend_scheme"] != "first" || normalizers.is_empty(),
+            "the 1.0 engine loses track of where a normalized text begins",
+        )?;
+    }
+    let dropout = spec.option("dropout").as_f64().unwrap_or(0.0);
+    require(dropout == 0.0, "it has BPE dropout")
+}
+
+/// The normalizer, pre-tokenizer and model alone, in the format that the 1.0 engine reads.
+fn canonical_json(spec: &Spec) -> tokenizers::Result<String> {
+    // Unigram scores are passed on as written, since a round trip can move their last bit.
+    let is_verbatim = |name: &str| name == "vocab" && spec.is_unigram();
+    let mut config = json!({"normalizer": spec.normalizer, "pre_tokenizer": spec.pre_tokenizer});
+    for name in spec.model.keys() {
+        config["model"][name] = match is_verbatim(name) {
+            true => json!([]),
+            false => spec.table(name)?,
+        };
+    }
+    tk_convert::canonicalize_value(&mut config)?;
+    let mut fields = raw_fields(&config)?;
+    if spec.is_unigram() {
+        let mut model = raw_fields(&config["model"])?;
+        model.insert("vocab", spec.model["vocab"].to_owned());
+        fields.insert("model", to_raw_value(&model)?);
+    }
+    Ok(serde_json::to_string(&fields)?)
+}
+
+fn raw_fields(object: &Value) -> serde_json::Result<BTreeMap<&str, Box<RawValue>>> {
+    (object.as_object().into_iter().flatten())
+        .map(|(name, value)| Ok((name.as_str(), to_raw_value(value)?)))
+        .collect()
+}
+
+fn split_at_whitespace(text: &[u8], words: &mut Vec<Word>) {
+    words.clear();
+    let mut start = 0;
+    for word in text.split(|byte| matches!(byte, b' ' | b'\t' | b'\n' | b'\r')) {
+        if let Some(first) = word.first() {
+            // A combining mark forms one grapheme with the space before it.
+            let joined = !first.is_ascii() && text[..start].ends_with(b" ");
+            words.push(Word::new(start - usize::from(joined)..start + word.len()));
+        }
+        start += word.len() + 1;
+    }
+}
