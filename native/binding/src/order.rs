@@ -38,13 +38,12 @@ fn digest_spans<'py>(
     py: Python<'py>,
     data: PyReadonlyArray1<'py, u8>,
     offsets: PyReadonlyArray1<'py, i64>,
-    kind: u64,
 ) -> PyResult<Bound<'py, PyArray1<u64>>> {
     let (data, offsets) = (data.as_slice()?, offsets.as_slice()?);
     let digests: Option<Vec<_>> = py.detach(|| {
         let spans = offsets.windows(2).map(|at| at[0] as usize..at[1] as usize);
         spans
-            .map(|span| Some(keys::digest(data.get(span)?, kind)))
+            .map(|span| Some(keys::digest(data.get(span)?)))
             .collect()
     });
     let digests = digests.ok_or_else(|| PyValueError::new_err("offsets outside the data"))?;

@@ -1,6 +1,6 @@
 //! 128-bit digests of dedup keys, and the set that remembers them.
 
-use xxhash_rust::xxh3::xxh3_128_with_seed;
+use xxhash_rust::xxh3::xxh3_128;
 
 /// The low and the high half of a 128-bit hash.
 pub type Digest = [u64; 2];
@@ -8,9 +8,8 @@ pub type Digest = [u64; 2];
 const EMPTY: Digest = [0, 0];
 const TABLES: usize = 256;
 
-/// `kind` keeps equal bytes of different types, such as text and raw bytes, apart.
-pub fn digest(bytes: &[u8], kind: u64) -> Digest {
-    let hash = xxh3_128_with_seed(bytes, kind);
+pub fn digest(bytes: &[u8]) -> Digest {
+    let hash = xxh3_128(bytes);
     [hash as u64, (hash >> 64) as u64]
 }
 
@@ -95,7 +94,7 @@ mod tests {
     fn agrees_with_a_hash_set_in_thirty_bytes_a_key() {
         let (mut ours, mut plain) = (KeySet::default(), HashSet::new());
         for number in 0..300_000u64 {
-            let key = digest(&(number * number % 200_003).to_le_bytes(), 0);
+            let key = digest(&(number * number % 200_003).to_le_bytes());
             assert_eq!(ours.insert(key), plain.insert(key));
         }
         assert!(ours.bytes() <= 30 * plain.len());
@@ -106,10 +105,5 @@ mod tests {
         let mut keys = KeySet::default();
         assert!(keys.insert(EMPTY));
         assert!(!keys.insert(EMPTY));
-    }
-
-    #[test]
-    fn kinds_keep_equal_bytes_apart() {
-        assert_ne!(digest(b"1", 0), digest(b"1", 1));
     }
 }

@@ -1,0 +1,162 @@
+"""Runs contenders side by side: each run in a fresh process, alternating, with equal outputs.
+
+A benchmark script defines its contenders as functions, and calls `main` with a function that
+yields its cases. A contender does its imports first and its work inside `with timed():`, then
+returns a digest of its output, which must be the same for all. This module needs only the
+standard library, so a peer can run it from an environment of its own.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+WORK = Path(os.environ.get("SHARDPIPE_BENCH_DIR", Path(__file__).parent / "work"))
+OUTPUT = WORK / "output"
+"""Contenders write here. It is removed before each run."""
+
+_SAMPLE_SECONDS = 0.02
+_measured: dict[str, float] = {}
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`function(**case.arguments, **arguments)`. The first contender of a case is ours."""
+
+    name: str
+    function: Callable[..., str]
+    arguments: dict[str, Any] = field(default_factory=dict)
+    python: str = sys.executable
+
+
+@dataclass(frozen=True)
+class Case:
+    """`amount` of work, in `unit`s such as MB or rows, done by each contender."""
+
+    name: str
+    amount: float
+    unit: str
+    contenders: Sequence[Contender]
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+def peer_python(name: str, *requirements: str, beside_ours: bool = False) -> str:
+    """An environment for peers whose versions clash with ours. It can see our torch if asked."""
+    folder = WORK / "environments" / name
+    python, marker = folder / "bin" / "python", folder / "requirements.txt"
+    if not marker.exists() or marker.read_text().split() != list(requirements):
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        if beside_ours:
+            (packages,) = folder.glob("lib/*/site-packages")
+            ours = [path for path in sys.path if path.endswith("site-packages")]
+            (packages / "ours.pth").write_text("\n".join(ours))
+        subprocess.run([python, "-m", "pip", "install", "-q", *requirements], check=True)
+        marker.write_text("\n".join(requirements))
+    return str(python)
+
+
+def private_bytes(pid: int | str = "self") -> int:
+    """Anonymous and shared memory of a process and its children, without mapped files."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+        tasks = Path(f"/proc/{pid}/task").glob("*/children")
+        children = [child for task in tasks for child in task.read_text().split()]
+    except OSError:
+        return 0
+    own = sum(int(x.split()[1]) for x in lines if x.startswith(("RssAnon", "RssShmem"))) * 1024
+    return own + sum(map(private_bytes, children))
+
+
+@contextlib.contextmanager
+def timed() -> Iterator[None]:
+    """Measure wall time, CPU time, and peak private memory above what is held on entry."""
+    samples, done = [private_bytes()], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(_SAMPLE_SECONDS):
+            samples.append(private_bytes())
+
+    sampler = threading.Thread(target=sample, daemon=True)
+    sampler.start()
+    cpu, start = sum(os.times()[:4]), time.perf_counter()
+    yield
+    _measured.update(seconds=time.perf_counter() - start, cpu=sum(os.times()[:4]) - cpu)
+    done.set()
+    sampler.join()
+    _measured.update(peak_bytes=max(*samples, private_bytes()) - samples[0], base_bytes=samples[0])
+
+
+def _run_once(case: Case, contender: Contender) -> dict[str, Any]:
+    shutil.rmtree(OUTPUT, ignore_errors=True)
+    os.sync()
+    call = json.dumps([contender.function.__name__, {**case.arguments, **contender.arguments}])
+    command = [contender.python, sys.argv[0], "--call", call]
+    stdout = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return dict(json.loads(stdout.splitlines()[-1]))
+
+
+def compare(case: Case, repeats: int) -> list[dict[str, Any]]:
+    rounds = [[_run_once(case, each) for each in case.contenders] for _ in range(repeats)]
+    shutil.rmtree(OUTPUT, ignore_errors=True)
+    rows = []
+    for contender, runs in zip(case.contenders, zip(*rounds, strict=True), strict=True):
+        if any(run["digest"] != rounds[0][0]["digest"] for run in runs):
+            sys.exit(
+                f"{case.name}: {contender.name} and {case.contenders[0].name} differ in output"
+            )
+        medians = {
+            key: statistics.median(run[key] for run in runs) for key in runs[0].keys() - {"digest"}
+        }
+        rate = case.amount / medians["seconds"]
+        seconds = [run["seconds"] for run in runs]
+        rows.append({"name": contender.name, "rate": rate, "runs": seconds, **medians})
+    return rows
+
+
+def _show(case: Case, rows: list[dict[str, Any]]) -> None:
+    print(f"\n{case.name}")
+    for row in rows:
+        print(
+            f"  {row['name']:<34}{row['seconds']:8.3f} s{row['cpu']:8.2f} s CPU"
+            f"{row['rate']:12,.1f} {case.unit}/s{row['peak_bytes'] / 1e6:8,.0f} MB"
+            f"   ours is {rows[0]['rate'] / row['rate']:.2f}x",
+            flush=True,
+        )
+
+
+def main(cases: Callable[[argparse.Namespace], Iterable[Case]]) -> None:
+    """Run a script's cases, print them, and store them in WORK/results."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", default="", help="run the cases whose name contains this")
+    parser.add_argument("--skip", default=[], action="append", help="leave such contenders out")
+    parser.add_argument("--scale", type=float, default=1.0, help="shrink or grow made inputs")
+    parser.add_argument("--corpus", type=Path, help="a Parquet file with a text column")
+    parser.add_argument("--call", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.call:
+        name, arguments = json.loads(options.call)
+        digest = getattr(sys.modules["__main__"], name)(**arguments)
+        print(json.dumps({"digest": digest, **_measured}))
+        return
+    (WORK / "results").mkdir(parents=True, exist_ok=True)
+    for case in cases(options):
+        if options.only in case.name:
+            kept = [x for x in case.contenders if not any(word in x.name for word in options.skip)]
+            case = Case(case.name, case.amount, case.unit, kept, case.arguments)
+            _show(case, rows := compare(case, options.repeats))
+            result = {"name": case.name, "unit": case.unit, "contenders": rows}
+            stem = "".join(char if char.isalnum() else "-" for char in case.name)
+            (WORK / "results" / f"{stem}.json").write_text(json.dumps(result, indent=1))

@@ -1,0 +1,3 @@
+from shardpipe.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,63 @@
+"""The flags and the closing report that all converting commands share."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from shardpipe import Report, WriteOptions
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def add_command(
+    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], int | None]
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_flag(parser: argparse.ArgumentParser, name: str, **options: Any) -> None:
+    """Add `--name`, spelled with dashes or with underscores."""
+    words = name.removeprefix("--")
+    spellings = (words, words.replace("_", "-"), words.replace("-", "_"))
+    parser.add_argument(*(f"--{spelling}" for spelling in dict.fromkeys(spellings)), **options)
+
+
+def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
+    add_flag(parser, "--workers", type=int, metavar="N", help="default: the usable cores")
+    add_flag(parser, "--engine", choices=("threads", "processes", "ray"), default="threads")
+    add_flag(parser, "--overwrite", action="store_true", help="replace an existing output")
+    add_flag(parser, "--strict", action="store_true", help="fail at the first bad record")
+    add_flag(
+        parser,
+        "--commit-interval",
+        type=float,
+        metavar="SECONDS",
+        help="the most work that a crash may cost (default: 10)",
+    )
+    add_flag(parser, "--json", action="store_true", help="print the report as JSON on stdout")
+    add_flag(parser, "--quiet", action="store_true", help="print no progress and no summary")
+
+
+def write_options(args: argparse.Namespace) -> WriteOptions:
+    return {
+        "workers": args.workers,
+        "engine": args.engine,
+        "strict": args.strict,
+        "progress": not args.quiet,
+        "commit_interval": args.commit_interval,
+        "command": args.command,
+    }
+
+
+def print_report(report: Report, args: argparse.Namespace) -> None:
+    if args.json:
+        print(json.dumps(report.to_dict(), indent=2))
+    if not args.quiet or report.mostly_dropped:
+        print(report, file=sys.stderr)

@@ -1,0 +1,51 @@
+"""`shardpipe COMMAND`: parses flags, runs the command, and turns errors into messages."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import shlex
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from shardpipe import __version__
+from shardpipe.errors import ShardpipeError, UsageError
+
+# Each is a module here, with `register(commands)`. It imports what it needs only when it runs.
+_COMMAND_MODULES = ()
+_INTERRUPTED = 130
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="shardpipe", description="Convert training data into shards, and check them."
+    )
+    parser.add_argument("--version", action="version", version=f"shardpipe {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in _COMMAND_MODULES:
+        importlib.import_module(f"shardpipe.cli.{name}").register(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = build_parser().parse_args(words)
+    args.command = shlex.join(["shardpipe", *words])
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return int(args.run(args) or 0)
+    except (ShardpipeError, OSError) as error:
+        print(f"shardpipe: error: {error}", file=sys.stderr)
+        if not isinstance(error, ShardpipeError) and hasattr(args, "commit_interval"):
+            print("Once that is mended, run the same command to continue.", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("\nshardpipe: interrupted. Run the same command to continue.", file=sys.stderr)
+        return _INTERRUPTED
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"shardpipe: warning: {message}", file=sys.stderr)

@@ -1,0 +1,199 @@
+"""Durable local files: checksums, synced appends, atomic replacement and locks."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypedDict
+
+import xxhash
+
+from shardpipe.errors import DamagedDataError
+
+_READ_BYTES = 2**20
+
+
+class FileSum(TypedDict):
+    """What a file should hold: its length and its XXH3-64, as `xxhsum -H3` prints it."""
+
+    size: int
+    xxh3: str
+
+
+def sum_bytes(data: Any) -> FileSum:
+    return {"size": memoryview(data).nbytes, "xxh3": xxhash.xxh3_64_hexdigest(data)}
+
+
+def sum_file(path: Path) -> FileSum:
+    size, hasher = _hash_file(path)
+    return {"size": size, "xxh3": hasher.hexdigest()}
+
+
+def _hash_file(path: Path) -> tuple[int, xxhash.xxh3_64]:
+    hasher, buffer = xxhash.xxh3_64(), memoryview(bytearray(_READ_BYTES))
+    with open(path, "rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            hasher.update(buffer[:count])
+        return file.tell(), hasher
+
+
+def sync_path(path: Path) -> None:
+    """Make a file's content, or a folder's entries, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with naming(path):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    """Create a folder and its parents durably."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync_path(path.parent)
+
+
+def write_file(path: Path, data: Any) -> FileSum:
+    """Write a whole file durably. A crash may leave a part of it."""
+    with contextlib.closing(AppendFile(path)) as file:
+        file.append(data)
+        return file.commit()
+
+
+def replace_file(path: Path, data: Any) -> None:
+    """Write a whole file durably. A crash leaves the old content or the new."""
+    draft = path.with_name(path.name + ".draft")
+    write_file(draft, data)
+    os.replace(draft, path)
+    sync_path(path.parent)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Add the file's name to an `OSError` that has none, as those of write and fsync do."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
+class AppendFile:
+    """A file that grows, with a running checksum, and that can go back to a commit.
+
+    Without `committed` it starts empty, whatever was there.
+    """
+
+    def __init__(self, path: Path, committed: FileSum | None = None) -> None:
+        self.path = path
+        self.size, self._hasher = _rewind(path, committed) if committed else (0, xxhash.xxh3_64())
+        self._file = open(path, "ab" if committed else "wb", buffering=0)  # noqa: SIM115
+        self._synced_size = self.size if committed else None
+
+    def append(self, data: Any) -> None:
+        """Add bytes, or any C-contiguous buffer."""
+        view = memoryview(data)
+        if not view.nbytes:
+            return
+        view = view.cast("B")
+        self._hasher.update(view)
+        self.size += len(view)
+        with naming(self.path):
+            while view:
+                view = view[os.write(self._file.fileno(), view) :]
+
+    def commit(self) -> FileSum:
+        """Make all that was appended durable, the file's name included."""
+        if self._synced_size != self.size:
+            with naming(self.path):
+                os.fsync(self._file.fileno())
+            if self._synced_size is None:
+                sync_path(self.path.parent)
+            self._synced_size = self.size
+        return {"size": self.size, "xxh3": self._hasher.hexdigest()}
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _rewind(path: Path, committed: FileSum) -> tuple[int, xxhash.xxh3_64]:
+    if path.exists() and path.stat().st_size >= committed["size"]:
+        os.truncate(path, committed["size"])
+        size, hasher = _hash_file(path)
+        if hasher.hexdigest() == committed["xxh3"]:
+            return size, hasher
+    raise DamagedDataError(
+        f"{path} no longer holds what was committed, so the run cannot continue. "
+        "Delete the hidden .shardpipe folder that holds it to start again."
+    )
+
+
+class FileLock:
+    """An exclusive lock that the kernel frees when its holder dies."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def acquire(self, *, wait: bool = True) -> bool:
+        while self._descriptor is None:
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                # The last holder may have removed the file while we waited on it.
+                with contextlib.suppress(FileNotFoundError):
+                    if os.path.samestat(os.fstat(descriptor), os.stat(self.path)):
+                        self._descriptor = descriptor
+                        _held_locks.add(self)
+            except BlockingIOError:
+                return False
+            finally:
+                if self._descriptor is None:
+                    os.close(descriptor)
+        return True
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            _held_locks.discard(self)
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+_held_locks: set[FileLock] = set()
+
+
+def _drop_inherited_locks() -> None:
+    # A forked child would otherwise keep its dead parent's locks.
+    for lock in list(_held_locks):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
+def cache_folder(name: str) -> Path:
+    """A folder for data that can be made again, shared by this user's processes."""
+    if chosen := os.environ.get("SHARDPIPE_CACHE"):
+        folder = Path(chosen, name)
+    else:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        folder = Path(home, "shardpipe", name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        if chosen:
+            raise
+        folder = Path(tempfile.gettempdir(), f"shardpipe-{os.getuid()}", name)
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder

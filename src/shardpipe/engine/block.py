@@ -1,0 +1,123 @@
+"""The unit that moves through the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.columns import (
+    Column,
+    Columns,
+    Indices,
+    columns_to_records,
+    concat_columns,
+    slice_column,
+    take_column,
+    weigh,
+)
+from shardpipe.engine.origins import Origins
+from shardpipe.errors import SchemaError
+
+BLOCK_BYTES = 4 * 2**20
+"""What sources and stages aim at for one block."""
+
+
+class Block:
+    """Consecutive records with their origins: a list of any objects, or named columns.
+
+    Treat it as immutable: slices and copies share its data.
+    """
+
+    __slots__ = ("data", "origins")
+
+    def __init__(self, data: list[Any] | Columns, origins: Origins) -> None:
+        self.data = data
+        self.origins = origins
+
+    @classmethod
+    def concat(cls, blocks: Sequence[Block]) -> Block:
+        blocks = [block for block in blocks if len(block)]
+        if len(blocks) < 2:
+            return blocks[0] if blocks else EMPTY
+        origins = Origins.concat([block.origins for block in blocks])
+        tables = [block.data for block in blocks if isinstance(block.data, dict)]
+        if len(tables) == len(blocks) and all(list(table) == list(tables[0]) for table in tables):
+            joined = {name: concat_columns([table[name] for table in tables]) for name in tables[0]}
+            return Block(joined, origins)
+        return Block([record for block in blocks for record in block.records()], origins)
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    @property
+    def nbytes(self) -> int:
+        return weigh(self.data, depth=5)
+
+    def records(self) -> list[Any]:
+        if isinstance(self.data, list):
+            return self.data
+        return columns_to_records(self.data) if self.data else [{} for _ in range(len(self))]
+
+    def columns(self) -> Columns:
+        """Every field as a column. Records must be dicts with the same fields."""
+        if isinstance(self.data, dict):
+            return self.data
+        for index, record in enumerate(self.data):
+            if not isinstance(record, Mapping):
+                raise self._not_a_dict(index, record)
+            if record.keys() != self.data[0].keys():
+                raise SchemaError(
+                    f"{self.origins[index]} has the fields {list(record)}, but {self.origins[0]} "
+                    f"has {list(self.data[0])}. Give all records the same fields with .map()."
+                )
+        names = self.data[0] if self.data else ()
+        return {name: [record[name] for record in self.data] for name in names}
+
+    def column(self, name: str) -> Column:
+        """One field, which every record must have."""
+        if isinstance(self.data, dict):
+            if name not in self.data:
+                raise self._no_field(0, name, self.data)
+            return self.data[name]
+        for index, record in enumerate(self.data):
+            if not isinstance(record, Mapping):
+                raise self._not_a_dict(index, record)
+            if name not in record:
+                raise self._no_field(index, name, record)
+        return [record[name] for record in self.data]
+
+    def slice(self, start: int, stop: int) -> Block:
+        if start == 0 and stop >= len(self):
+            return self
+        origins = self.origins.take(slice(start, stop))
+        if isinstance(self.data, list):
+            return Block(self.data[start:stop], origins)
+        columns = {name: slice_column(column, start, stop) for name, column in self.data.items()}
+        return Block(columns, origins)
+
+    def take(self, indices: Indices) -> Block:
+        origins = self.origins.take(indices)
+        if isinstance(self.data, list):
+            return Block([self.data[index] for index in indices.tolist()], origins)
+        columns = {name: take_column(column, indices) for name, column in self.data.items()}
+        return Block(columns, origins)
+
+    def where(self, keep: NDArray[np.bool_]) -> Block:
+        return self if keep.all() else self.take(np.flatnonzero(keep))
+
+    def _not_a_dict(self, index: int, record: object) -> SchemaError:
+        return SchemaError(
+            f"{self.origins[index]} is a {type(record).__name__}, where a dict of fields is "
+            "needed. Wrap it first, as in .map(lambda value: {'name': value})."
+        )
+
+    def _no_field(self, index: int, name: str, record: Mapping[str, Any]) -> SchemaError:
+        return SchemaError(
+            f"{self.origins[index]} has no field {name!r}. Its fields are {list(record)}."
+        )
+
+
+EMPTY = Block([], Origins.concat([]))

@@ -1,0 +1,84 @@
+"""Which records belong to which consumer. A consumer is one worker of one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Of every `period` records, those from `start` up to `stop`."""
+
+    period: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Portion:
+    """A split, whole or thinned by one set of lanes after another."""
+
+    split: int
+    lanes: tuple[Lanes, ...] = ()
+
+    @property
+    def reports(self) -> bool:
+        """Of the consumers that repeat work on a split, only one counts it."""
+        return all(lanes.start == 0 for lanes in self.lanes)
+
+    def owns(self, first: int, count: int) -> NDArray[np.bool_]:
+        """Which of the records numbered from `first` are in this portion."""
+        numbers = np.arange(first, first + count)
+        owned = np.ones(count, bool)
+        for lanes in self.lanes:
+            turn, lane = np.divmod(numbers, lanes.period)
+            owned &= (lanes.start <= lane) & (lane < lanes.stop)
+            numbers = turn * (lanes.stop - lanes.start) + lane - lanes.start
+        return owned
+
+
+@dataclass(frozen=True)
+class Share:
+    rank: int = 0
+    world: int = 1
+    worker: int = 0
+    workers: int = 1
+
+    @property
+    def is_whole(self) -> bool:
+        return self.world == self.workers == 1
+
+    @property
+    def stride(self) -> Portion:
+        """This consumer's records in a stream that every consumer sees."""
+        by_rank = Lanes(self.world, self.rank, self.rank + 1)
+        return Portion(0, (by_rank, Lanes(self.workers, self.worker, self.worker + 1)))
+
+    def portions(self, splits: Sequence[int]) -> list[Portion]:
+        """This consumer's work. A rank's records do not depend on its number of workers."""
+        of_rank = _deal([Portion(split) for split in splits], self.rank, self.world)
+        return _deal(of_rank, self.worker, self.workers)
+
+    def __str__(self) -> str:
+        worker = f", worker {self.worker} of {self.workers}" if self.workers > 1 else ""
+        return f"rank {self.rank} of {self.world}{worker}"
+
+
+WHOLE = Share()
+
+
+def _deal(portions: list[Portion], taker: int, takers: int) -> list[Portion]:
+    """Deal whole portions in turn, then cut those left over so that all get as much."""
+    spare = len(portions) % takers
+    whole = len(portions) - spare
+    dealt = portions[taker:whole:takers]
+    for number, portion in enumerate(portions[whole:]):
+        start = max(taker * spare - number * takers, 0)
+        stop = min((taker + 1) * spare - number * takers, takers)
+        if start < stop:
+            dealt.append(Portion(portion.split, (*portion.lanes, Lanes(takers, start, stop))))
+    return dealt

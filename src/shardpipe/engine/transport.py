@@ -1,0 +1,68 @@
+"""Messages between the engine's own processes: pickles whose arrays travel as raw bytes."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import socket
+import struct
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pyarrow as pa
+import torch
+
+
+def _tensor_from(data: np.ndarray[Any, Any], dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    return torch.from_numpy(data).view(dtype).reshape(shape)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # Left alone, a view or a slice would take all of the data under it along.
+        if type(value) is torch.Tensor and _is_plain(value):
+            data = value.resolve_conj().reshape(-1).contiguous().clone().view(torch.uint8).numpy()
+            return _tensor_from, (data, value.dtype, value.shape)
+        if isinstance(value, pa.Array) and value.get_total_buffer_size() > 2 * value.nbytes:
+            return pa.concat_arrays([value]).__reduce__()
+        return super().reducer_override(value)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_dense and tensor.is_cpu and not tensor.requires_grad and tensor.numel() > 0
+
+
+def serialize(message: Any) -> list[memoryview]:
+    buffers: list[pickle.PickleBuffer] = []
+    head = io.BytesIO()
+    _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(message)
+    return [head.getbuffer(), *(buffer.raw() for buffer in buffers)]
+
+
+def deserialize(parts: list[Any]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def send(channel: socket.socket, parts: list[memoryview]) -> None:
+    channel.sendall(struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts)))
+    for part in parts:
+        channel.sendall(part)
+
+
+def receive(channel: socket.socket) -> Any:
+    """The next message. Raises `EOFError` once the other side has gone."""
+    (count,) = struct.unpack("<q", _read(channel, 8))
+    sizes = struct.unpack(f"<{count}q", _read(channel, 8 * count))
+    return deserialize([_read(channel, size) for size in sizes])
+
+
+def _read(channel: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        if not (count := channel.recv_into(rest)):
+            raise EOFError
+        rest = rest[count:]
+    return data

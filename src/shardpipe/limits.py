@@ -1,0 +1,12 @@
+"""Limits on input. Past one, shardpipe refuses rather than exhaust memory or the stack."""
+
+RECORD_BYTES = 256 * 2**20
+"""One line of a text, CSV or JSON Lines file."""
+
+JSON_DEPTH = 200
+"""Nesting of arrays and objects in one JSON value."""
+
+DECODED_BYTES = 4 * 2**30
+"""Anything that has to be decompressed or parsed whole: a JSON file, an array, a frame."""
+
+MANIFEST_BYTES = 2**30

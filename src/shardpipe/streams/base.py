@@ -1,0 +1,137 @@
+"""A graph as a torch dataset: iterating, checkpoints, sharding and writing."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+from torch.utils.data import IterableDataset
+
+from shardpipe.engine.cursor import Cursor
+from shardpipe.engine.identity import describe_inputs, describe_stages, fingerprint, parts_of
+from shardpipe.engine.indexed import IndexedNode
+from shardpipe.engine.node import Context, Node, Runner
+from shardpipe.engine.options import RunSettings, WriteOptions
+from shardpipe.engine.plan import attach
+from shardpipe.engine.ranks import Sharding
+from shardpipe.engine.reading import Position, Reading
+from shardpipe.engine.report import Report
+from shardpipe.engine.run import write
+from shardpipe.engine.share import Share
+from shardpipe.engine.sink import Sink
+from shardpipe.engine.stage import Stage
+from shardpipe.engine.threads import nesting
+from shardpipe.errors import ShardpipeWarning
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+class BasePipe(IterableDataset[Any]):
+    def __init__(self, graph: Node, sharding: Sharding | None = None, epoch: int = 0) -> None:
+        self.graph = graph
+        self.sharding = sharding or Sharding()
+        self._cursor = Cursor(graph, self.sharding, epoch)
+
+    def _over(self, graph: Node) -> Self:
+        return type(self)(graph, self.sharding, self.epoch)
+
+    def through(self, stage: Stage) -> Self:
+        """Add a stage of your own: a `RecordStage`, a `WindowStage` or a `GlobalStage`."""
+        return self._over(attach(self.graph, stage))
+
+    def shard(
+        self, rank: int | None = None, world: int | None = None, *, tail: str | None = None
+    ) -> Self:
+        """Override the rank that the whole pipe finds by itself; `shard(0, 1)` sees everything.
+
+        `tail` is what ranks do with unequal lengths: "drop" the surplus (the default), "repeat"
+        records on the short ranks, or "keep" unequal steps.
+        """
+        return type(self)(self.graph, self.sharding.with_choice(rank, world, tail), self.epoch)
+
+    def write(self, sink: Sink, **options: Unpack[WriteOptions]) -> Report:
+        """Store every record, in the same order and shards however it is run, and report on it.
+
+        The same call continues an interrupted one.
+
+        Args:
+            workers: how many run the stages; by default the usable cores.
+            engine: "threads", "processes" for stages that hold the GIL, or "ray".
+            memory: the bytes that blocks may take while they wait; "256MB" by default.
+            strict: fail at the first bad record, instead of skipping and reporting it.
+            allow_empty: if False, fail rather than write a dataset with no rows.
+            progress: show a bar on stderr; by default only on a terminal.
+            commit_interval: seconds of work that a crash may cost; 10 by default.
+            command: what readers of an unfinished output say to run; by default this program.
+        """
+        return write(self.graph, self.epoch, sink, RunSettings.parse(**options))
+
+    def __iter__(self) -> Iterator[Any]:
+        """This rank's and this worker's records, computed on the calling thread."""
+        if nesting.inside_engine:
+            return Reading(self.graph, Context(Runner(), self.epoch), Position()).records()
+        reading = self._cursor.begin(Runner())
+        share = reading.context.share
+        may_hang = self.sharding.tail != "keep" and not isinstance(self.graph, IndexedNode)
+        if may_hang and share.world > 1 and not share.worker:
+            warnings.warn(
+                "ranks may get different numbers of records from this pipe, which hangs "
+                "training. Use sp.Loader(pipe) or sp.even(loader), or say that unequal steps are "
+                'fine with pipe.shard(tail="keep").',
+                ShardpipeWarning,
+                stacklevel=2,
+            )
+        return reading.records()
+
+    def __len__(self) -> int:
+        """This rank's steps in an epoch of an indexed stream, if no record is rejected."""
+        if not isinstance(self.graph, IndexedNode):
+            raise TypeError("only a reader's stream, with map and batch alone, has a length")
+        share = self._cursor.share
+        return len(self.graph.batches_of(Share(share.rank, share.world), self.sharding.tail))
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch.get()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the randomness of the next pass, in persistent workers too."""
+        self._cursor.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position of this process's latest pass, as small plain data."""
+        return self._cursor.checkpoints.dump(self._cursor.current())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a state. One from another graph or dataset is refused."""
+        self._cursor.load(state)
+
+    def explain(self, *, workers: int = 1, world: int | None = None) -> str:
+        """Print and return the plan for `world` ranks of `workers` `DataLoader` workers each.
+
+        Work that is done more than once has a line that starts with "repeats".
+        """
+        share = Share(0, world or self._cursor.share.world, 0, max(workers, 1))
+        print(plan := "\n".join(self.graph.explain(share)))
+        return plan
+
+    def __fingerprint__(self) -> str:
+        return fingerprint({**describe_stages(self.graph), **describe_inputs(self.graph)})
+
+    def __repr__(self) -> str:
+        return f"Pipe({' > '.join(label for label, _ in parts_of(self.graph))})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Spawned workers get plain pickles, which cannot hold lambdas.
+        return {**vars(self), "graph": cloudpickle.dumps(self.graph)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.graph = self._cursor.graph = pickle.loads(state["graph"])

@@ -1,0 +1,111 @@
+"""The `Pipe`: an immutable description of a graph, with a method for each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from shardpipe.arguments import one_of, whole_number
+from shardpipe.engine.fused import SourceNode
+from shardpipe.engine.source import Source
+from shardpipe.errors import UsageError
+from shardpipe.streams.stages.batching import Batch, Regroup, Unbatch
+from shardpipe.streams.stages.mapping import BATCH_FORMATS, Filter, FlatMap, Map, MapBatches
+from shardpipe.streams.stages.selecting import Dedup, Take
+from shardpipe.streams.stages.shuffling import Shuffle
+from shardpipe.streams.tensor_verbs import TensorVerbs
+from shardpipe.streams.text_verbs import TextVerbs
+
+
+class Pipe(TensorVerbs, TextVerbs):
+    """A graph of stages. `write` it to a sink, or iterate over it, in a `DataLoader` or not.
+
+    Every method returns a new pipe. Graph, inputs, seeds and epoch define one sequence, and under
+    any number of ranks and workers each kept record is seen once an epoch.
+    """
+
+    def map(self, function: Callable[..., Any], *, seed: int | None = None) -> Pipe:
+        """Replace each record with `function(record)`. It may raise `Reject` to skip one.
+
+        With a `seed`, it is called as `function(record, rng)`, where the NumPy generator depends
+        on the seed, the epoch and the record's origin alone.
+        """
+        return self.through(Map(_callable(function), _seed(seed)))
+
+    def flat_map(self, function: Callable[..., Iterable[Any]], *, seed: int | None = None) -> Pipe:
+        """Replace each record with those that `function` returns or yields.
+
+        A `Reject` that it yields skips one item; one that it raises skips the rest.
+        """
+        return self.through(FlatMap(_callable(function), _seed(seed)))
+
+    def map_batches(
+        self, function: Callable[[Any], Any], *, size: int | None = None, format: str = "records"
+    ) -> Pipe:
+        """Call `function` on many records at a time: `size` of them, or as many as are at hand.
+
+        It gets a list of "records", a dict of "columns" or an "arrow" record batch, and may return
+        any of the three.
+        """
+        pipe = self if size is None else self.through(Regroup(whole_number("size", size)))
+        return pipe.through(
+            MapBatches(_callable(function), one_of("format", format, BATCH_FORMATS))
+        )
+
+    def filter(self, predicate: Callable[[Any], object], *, reason: str = "filtered") -> Pipe:
+        """Keep the records for which `predicate` is true. The rest are counted under `reason`."""
+        return self.through(Filter(_callable(predicate), reason))
+
+    def dedup(self, key: str | Sequence[str] | Callable[[Any], Any] | None = None) -> Pipe:
+        """Keep the first record, in source order and across all consumers, of each key.
+
+        The key is a field, several fields, a function of the record, or the whole record.
+        """
+        is_several = isinstance(key, Sequence) and not isinstance(key, str)
+        return self.through(Dedup(tuple(key) if is_several else key))  # type: ignore[arg-type]
+
+    def take(self, count: int) -> Pipe:
+        """Keep the first `count` records of the whole stream, not of each consumer."""
+        return self.through(Take(whole_number("count", count, 0)))
+
+    def shuffle(self, window: int = 10_000, *, seed: int = 0) -> Pipe:
+        """Shuffle each run of `window` records, by (seed, epoch).
+
+        The source's splits are read in a random order too, unless a stage between them, such as
+        `take`, depends on their order. Shuffle paths before loading them where you can.
+        """
+        return self.through(Shuffle(whole_number("window", window), whole_number("seed", seed, 0)))
+
+    def batch(
+        self,
+        size: int,
+        *,
+        drop_last: bool = False,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> Pipe:
+        """Collate each `size` records into one. A short last batch is kept unless `drop_last`.
+
+        Tensors, arrays and numbers are stacked, field by field; other values become lists.
+        """
+        return self.through(Batch(whole_number("size", size), drop_last, collate))
+
+    def unbatch(self) -> Pipe:
+        """Split each batch back into its records."""
+        return self.through(Unbatch())
+
+
+def from_source(source: Source) -> Pipe:
+    """A pipe over a `Source` of your own."""
+    if not isinstance(source, Source):
+        raise UsageError(f"expected a Source, not {source!r}. For other data, use from_iterable().")
+    return Pipe(SourceNode(source))
+
+
+def _callable(function: Any) -> Any:
+    if not callable(function):
+        raise UsageError(f"expected a function, not {function!r}")
+    return function
+
+
+def _seed(seed: int | None) -> int | None:
+    return None if seed is None else whole_number("seed", seed, 0)

@@ -1,0 +1,164 @@
+"""Sources over Python objects: sequences, datasets, generators and other iterables."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+from torch.utils.data._utils import worker as torch_worker
+
+from shardpipe.columns import weigh
+from shardpipe.engine.block import BLOCK_BYTES, Block
+from shardpipe.engine.fingerprint import describe
+from shardpipe.engine.indexed import IndexedNode, Stream
+from shardpipe.engine.order import IndexedRows
+from shardpipe.engine.origins import Origins, Place
+from shardpipe.engine.source import RecordSource, Source
+from shardpipe.engine.stage import StageContext
+from shardpipe.errors import Reject, UsageError
+from shardpipe.streams.pipe import Pipe, from_source
+
+_PLACE = Place("from_iterable")
+_SPLITS = 64
+_MAX_SPLIT_ROWS = 2048
+_MAX_DATASET_SPLIT_ROWS = 32
+_END = object()
+
+
+def from_iterable(data: Iterable[Any] | Callable[[], Iterable[Any]] | Any) -> Pipe:
+    """A pipe over a sequence, a map-style `Dataset`, a generator function or any iterable.
+
+    What can be indexed is split, so that a consumer touches only its own records. Anything else
+    is read whole by every consumer, and must give the same records each time.
+    """
+    if isinstance(data, Pipe):
+        return data
+    if isinstance(data, IndexedRows):
+        return Pipe(IndexedNode(Stream(data)))
+    if isinstance(data, str | bytes | Mapping | set | frozenset):
+        raise UsageError(
+            f"from_iterable needs records in a fixed order, not a {type(data).__name__}. "
+            "Pass a list; for files, use list_files() or a read_ function."
+        )
+    if isinstance(data, Sequence | np.ndarray | torch.Tensor):
+        return from_source(SequenceSource(data))
+    is_indexable = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    if is_indexable and not isinstance(data, IterableDataset) and not hasattr(data, "keys"):
+        return from_source(DatasetSource(data))
+    if not callable(data) and not isinstance(data, Iterable):
+        raise UsageError(f"from_iterable cannot iterate over a {type(data).__name__}")
+    return from_source(IterableSource(data))
+
+
+def _ranges(rows: int, most_rows: int) -> list[range]:
+    size = max(1, min(rows // _SPLITS, most_rows))
+    return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+class SequenceSource(Source):
+    name = "from_iterable"
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    def splits(self) -> list[range]:
+        if not len(self._data):
+            return []
+        return _ranges(len(self._data), min(BLOCK_BYTES // weigh(self._data[0]), _MAX_SPLIT_ROWS))
+
+    def pieces(self, split: range) -> Iterator[Block]:
+        data = self._data
+        rows = (
+            data[split.start : split.stop] if type(data) is list else map(data.__getitem__, split)
+        )
+        # Copies, so that a stage that sets a field leaves the next epoch's input alone.
+        records = [row.copy() if type(row) is dict else row for row in rows]
+        yield Block(records, Origins.at(_PLACE, split))
+
+    load = staticmethod(RecordSource.load)
+
+    def inputs(self) -> dict[str, str]:
+        data = self._data
+        is_spelled = isinstance(data, list | tuple | range | np.ndarray | torch.Tensor)
+        return {"records": describe(data if is_spelled else list(data))}
+
+    def length(self) -> int:
+        return len(self._data)
+
+
+@dataclass(frozen=True)
+class DatasetSource(Source):
+    dataset: Any
+
+    name = "from_iterable"
+
+    def splits(self) -> list[range]:
+        return _ranges(len(self.dataset), _MAX_DATASET_SPLIT_ROWS)
+
+    def load(self, piece: range, context: StageContext) -> Block:
+        records, rows = [], []
+        for row in piece:
+            try:
+                records.append(self.dataset[row])
+                rows.append(row)
+            except Reject as reject:
+                context.drop(Origins.at(_PLACE, [row]), reject.reason, reject.detail)
+            except Exception as error:
+                raise context.failure(error, _PLACE.origin(row)) from error
+        return Block(records, Origins.at(_PLACE, rows))
+
+    def length(self) -> int:
+        return len(self.dataset)
+
+
+class IterableSource(RecordSource):
+    name = "from_iterable"
+    seekable = False
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self._is_spent = False
+
+    def splits(self) -> list[None]:
+        return [None]
+
+    def place(self, split: None) -> Place:
+        return _PLACE
+
+    def read(self, split: None) -> Iterator[Any]:
+        with as_only_worker():
+            records = iter(self.data if isinstance(self.data, Iterable) else self.data())
+        if records is self.data and not hasattr(records, "reset"):
+            if self._is_spent:
+                raise UsageError(
+                    "this pipe reads an iterator, which is used up. To read it again, pass "
+                    "from_iterable() the function that makes it."
+                )
+            self._is_spent = True
+        if torch_worker.get_worker_info() is None:
+            return records
+        return _unsharded(records)
+
+
+@contextlib.contextmanager
+def as_only_worker() -> Iterator[None]:
+    """Hide the `DataLoader` worker from foreign code, which would shard itself a second time."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = info
+
+
+def _unsharded(records: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with as_only_worker():
+            record = next(records, _END)
+        if record is _END:
+            return
+        yield record

@@ -1,0 +1,147 @@
+"""Collating records into batches, and splitting them again."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipe.columns import Column, Ragged, column_values
+from shardpipe.engine.block import Block
+from shardpipe.engine.stage import BatchingStage, Drained, RecordStage, StageContext, WindowStage
+from shardpipe.formats.fields import as_tensor
+from shardpipe.streams.stages.mapping import expand
+
+_NUMBERS = {bool, int, float}
+
+
+@dataclass(frozen=True)
+class Batch(BatchingStage):
+    size: int
+    drop_last: bool = False
+    collate: Callable[[list[Any]], Any] | None = None
+
+    name = "batch"
+
+    def combine(self, block: Block, offsets: Sequence[int], context: StageContext) -> list[Any]:
+        spans = list(itertools.pairwise(offsets))
+        if isinstance(block.data, dict) and block.data and self.collate is None:
+            columns = [_collate_column(x, spans, block, context) for x in block.data.values()]
+            return [dict(zip(block.data, row, strict=True)) for row in zip(*columns, strict=True)]
+        return _collate_spans(self.collate or collate, block.records(), spans, block, context)
+
+
+def _collate_column(
+    column: Column, spans: list[tuple[int, int]], block: Block, context: StageContext
+) -> Sequence[Any]:
+    if isinstance(column, Ragged) and (column.lengths == column.offsets[1]).all():
+        rows = column.values.reshape(len(column), column.offsets[1])
+        return [torch.from_numpy(rows[start:stop].astype(np.int64)) for start, stop in spans]
+    if isinstance(column, torch.Tensor):
+        return column.split([stop - start for start, stop in spans])
+    return _collate_spans(collate, column_values(column), spans, block, context)
+
+
+def _collate_spans(
+    function: Callable[[list[Any]], Any],
+    values: list[Any],
+    spans: list[tuple[int, int]],
+    block: Block,
+    context: StageContext,
+) -> list[Any]:
+    batches = []
+    for start, stop in spans:
+        try:
+            batches.append(function(values[start:stop]))
+        except Exception as error:
+            raise context.failure(error, block.origins.take(slice(start, stop))) from error
+    return batches
+
+
+def collate(values: list[Any]) -> Any:
+    """Stack tensors, arrays and numbers, inside dicts and tuples too. The rest stay a list."""
+    first, types = values[0], set(map(type, values))
+    if all(issubclass(kind, Mapping) for kind in types):
+        if other := next((value for value in values if value.keys() != first.keys()), None):
+            raise ValueError(
+                f"one record has the fields {list(first)} and another {list(other)}. "
+                "Make them alike with .map(), or pass collate=."
+            )
+        return {name: collate([value[name] for value in values]) for name in first}
+    if types <= _NUMBERS:
+        array = np.array(values)
+        is_exact = array.dtype.kind in "bi" or (float in types and array.dtype.kind == "f")
+        return torch.from_numpy(array) if is_exact else values
+    if all(map(_is_numeric_array, values)):
+        return _stack([x if isinstance(x, torch.Tensor) else as_tensor(x) for x in values])
+    if len(types) == 1 and isinstance(first, tuple) and len(set(map(len, values))) == 1:
+        members = [collate(list(column)) for column in zip(*values, strict=True)]
+        return type(first)(*members) if hasattr(first, "_fields") else tuple(members)
+    return values
+
+
+def _is_numeric_array(value: object) -> bool:
+    is_numpy = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+    return is_numpy or isinstance(value, torch.Tensor)
+
+
+def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
+    for tensor in tensors:
+        if tensor.shape != tensors[0].shape:
+            raise ValueError(
+                f"shapes {tuple(tensors[0].shape)} and {tuple(tensor.shape)} cannot be stacked. "
+                "For token rows use .pack() or .padded_batch(); otherwise pass collate=."
+            )
+        if tensor.dtype != tensors[0].dtype:
+            raise ValueError(
+                f"dtypes {tensors[0].dtype} and {tensor.dtype} cannot be stacked. Add .cast()."
+            )
+    return torch.stack(tensors)
+
+
+@dataclass(frozen=True)
+class Unbatch(RecordStage):
+    name = "unbatch"
+
+    def apply(self, block: Block, context: StageContext) -> Iterator[Block]:
+        return expand(_records_of, block, context)
+
+
+def _records_of(batch: Any) -> Sequence[Any]:
+    if isinstance(batch, list | torch.Tensor | np.ndarray):
+        return list(batch)
+    if isinstance(batch, Mapping):
+        rows = zip(*map(_records_of, batch.values()), strict=True)
+        return [dict(zip(batch, row, strict=True)) for row in rows]
+    if isinstance(batch, tuple):
+        return list(zip(*map(_records_of, batch), strict=True))
+    raise TypeError(f"a {type(batch).__name__} is not a batch")
+
+
+@dataclass(frozen=True)
+class Regroup(WindowStage):
+    """Changes no record, but hands the next stage blocks of exactly `size`."""
+
+    size: int
+
+    name = "regroup"
+    keeps_records = True
+
+    @property
+    def window_rows(self) -> int:
+        return self.size
+
+    @property
+    def block_rows(self) -> int:
+        return self.size
+
+    def length(self, rows: int) -> int:
+        return rows
+
+    def drain(self, window: Block, memo: Any, last: bool, context: StageContext) -> Drained:
+        used = len(window) if last else len(window) - len(window) % self.size
+        return Drained(window.slice(0, used), used)
