@@ -1,6 +1,8 @@
 from .columns import Ragged as Ragged
 from .disk import AppendFile as AppendFile
 from .engine.block import Block as Block
+from .engine.even import even as even
+from .engine.loader import Loader as Loader
 from .engine.options import WriteOptions as WriteOptions
 from .engine.origins import Origin as Origin
 from .engine.origins import Origins as Origins
@@ -38,11 +40,16 @@ from .errors import UnfinishedError as UnfinishedError
 from .errors import UsageError as UsageError
 from .errors import WorkerError as WorkerError
 from .formats.fields import Field as Field
+from .formats.npz import load_npz_rows as load_npz_rows
 from .readers.base import Reader as Reader
+from .readers.memmap import MemmapReader as MemmapReader
 from .readers.opening import open as open
+from .readers.pairs import PairReader as PairReader
 from .sinks.base import ManifestSink as ManifestSink
+from .sinks.memmap import MemmapSink as MemmapSink
 from .streams.pipe import Pipe as Pipe
 from .streams.pipe import from_source as from_source
+from .streams.pipe import mix as mix
 from .streams.sources.memory import from_iterable as from_iterable
 from .text.tokenizer import Tokenizer as Tokenizer
 

@@ -1,0 +1,59 @@
+"""Neighbouring rows of a reader as preference pairs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shardpipe.columns import Columns, Indices, column_values
+from shardpipe.engine.block import Block
+from shardpipe.engine.origins import Origins, Place
+from shardpipe.errors import InputError
+from shardpipe.formats.memmap import FORMAT, ROLES
+from shardpipe.readers.base import Reader
+from shardpipe.storage.folder import Folder
+
+
+class PairReader(Reader):
+    """Record k holds row 2k as `positive_{field}`, and row 2k + 1 as `negative_{field}`.
+
+    A pair is one record, so no shuffle, batch, worker or rank parts it.
+    """
+
+    format = FORMAT
+
+    def __init__(self, rows: Reader) -> None:
+        if len(rows) % 2:
+            raise InputError(f"{rows.location} has {len(rows):,} rows, so they are not all pairs")
+        self.rows = rows
+        self.folder, self.manifest = rows.folder, rows.manifest
+        self.fields = {
+            f"{role}_{name}": field for role in ROLES for name, field in rows.fields.items()
+        }
+
+    @classmethod
+    def detect(cls, folder: Folder) -> bool:
+        return False
+
+    def __len__(self) -> int:
+        return len(self.rows) // 2
+
+    def take(self, indices: Indices) -> Columns:
+        pairs = {}
+        for side, role in enumerate(ROLES):
+            wanted = 2 * indices + side
+            block = Block(self.rows.take(wanted), Origins.at(Place(self.location), wanted))
+            columns = block.columns()
+            for at, stored in enumerate(column_values(columns.get("role", []))):
+                if stored == ROLES[1 - side]:
+                    raise InputError(
+                        f"{block.origins[at]} is a {stored}, where a {role} belongs. The rows were "
+                        "filtered or shuffled one by one: write them again as whole pairs."
+                    )
+            pairs |= {f"{role}_{name}": column for name, column in columns.items()}
+        return pairs
+
+    def view_settings(self) -> dict[str, Any]:
+        return {**self.rows.view_settings(), "pairs": True}
+
+    def close(self) -> None:
+        self.rows.close()
