@@ -45,12 +45,25 @@ from .readers.base import Reader as Reader
 from .readers.memmap import MemmapReader as MemmapReader
 from .readers.opening import open as open
 from .readers.pairs import PairReader as PairReader
+from .readers.tokens import TokenReader as TokenReader
+from .readers.zarr import ZarrReader as ZarrReader
 from .sinks.base import ManifestSink as ManifestSink
+from .sinks.megatron import MegatronSink as MegatronSink
 from .sinks.memmap import MemmapSink as MemmapSink
+from .sinks.nanogpt import NanoGPTSink as NanoGPTSink
+from .sinks.tokens import TokenSink as TokenSink
+from .sinks.zarr import ZarrSink as ZarrSink
 from .streams.pipe import Pipe as Pipe
 from .streams.pipe import from_source as from_source
 from .streams.pipe import mix as mix
+from .streams.sources.listing import list_files as list_files
 from .streams.sources.memory import from_iterable as from_iterable
+from .streams.sources.reading import read_csv as read_csv
+from .streams.sources.reading import read_files as read_files
+from .streams.sources.reading import read_json as read_json
+from .streams.sources.reading import read_jsonl as read_jsonl
+from .streams.sources.reading import read_parquet as read_parquet
+from .streams.sources.reading import read_text as read_text
 from .text.tokenizer import Tokenizer as Tokenizer
 
 __version__: str

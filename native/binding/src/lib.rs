@@ -2,12 +2,20 @@
 
 use pyo3::prelude::*;
 
+mod json_lines;
+mod lmdb;
 mod order;
+mod tensors;
+mod token_shards;
 mod tokenizer;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    json_lines::register(module)?;
+    lmdb::register(module)?;
     order::register(module)?;
+    tensors::register(module)?;
+    token_shards::register(module)?;
     tokenizer::register(module)?;
     Ok(())
 }

@@ -1,4 +1,9 @@
 //! The kernels behind shardpipe's engine and formats. Nothing here knows Python.
 
+pub mod frames;
+pub mod gather;
+pub mod json_lines;
+pub mod halves;
 pub mod keys;
+pub mod lmdb;
 pub mod permutation;

@@ -1,0 +1,90 @@
+//! Independent zstd frames, each with a checksum of its content.
+
+use std::cell::RefCell;
+use std::{io, thread};
+
+use zstd::bulk::Compressor;
+use zstd::zstd_safe::{self, DCtx};
+
+/// Fewer frames than this are not worth starting a thread for.
+const FRAMES_PER_THREAD: usize = 8;
+
+/// Frames end to end, and the size of each.
+#[derive(Default)]
+pub struct Frames {
+    pub bytes: Vec<u8>,
+    pub sizes: Vec<i64>,
+}
+
+/// One frame for every `frame_bytes` of `data`. The bytes do not depend on `threads`.
+pub fn compress(data: &[u8], frame_bytes: usize, level: i32, threads: usize) -> io::Result<Frames> {
+    if frame_bytes == 0 {
+        return Err(io::Error::other("a frame cannot be empty"));
+    }
+    let frames = data.len().div_ceil(frame_bytes);
+    let threads = threads.min(frames / FRAMES_PER_THREAD).max(1);
+    let mut shares = data.chunks(frames.div_ceil(threads).max(1) * frame_bytes);
+    let own_share = shares.next().unwrap_or_default();
+    thread::scope(|scope| {
+        let others: Vec<_> = shares
+            .map(|share| scope.spawn(move || compress_in_turn(share, frame_bytes, level)))
+            .collect();
+        let mut all = compress_in_turn(own_share, frame_bytes, level)?;
+        for other in others {
+            let part = (other.join()).map_err(|_| io::Error::other("a zstd thread died"))??;
+            all.bytes.extend(part.bytes);
+            all.sizes.extend(part.sizes);
+        }
+        Ok(all)
+    })
+}
+
+fn compress_in_turn(data: &[u8], frame_bytes: usize, level: i32) -> io::Result<Frames> {
+    let mut compressor = Compressor::new(level)?;
+    compressor.include_checksum(true)?;
+    let mut frame = Vec::with_capacity(zstd_safe::compress_bound(frame_bytes.min(data.len())));
+    let mut frames = Frames::default();
+    frames.bytes.reserve(data.len());
+    for content in data.chunks(frame_bytes) {
+        let size = compressor.compress_to_buffer(content, &mut frame)?;
+        frames.bytes.extend_from_slice(&frame);
+        frames.sizes.push(size as i64);
+    }
+    Ok(frames)
+}
+
+/// Decodes `frame`, which must hold exactly as many bytes as `content`.
+pub fn decode(frame: &[u8], content: &mut [u8]) -> Result<(), &'static str> {
+    thread_local! {
+        static CONTEXT: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
+    }
+    match CONTEXT.with_borrow_mut(|context| context.decompress(content, frame)) {
+        Ok(size) if size == content.len() => Ok(()),
+        Ok(_) => Err("it is shorter than the index says"),
+        Err(code) => Err(zstd_safe::get_error_name(code)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample() -> Vec<u8> {
+        (0..5000_u32).map(|at| (at * at % 251) as u8).collect()
+    }
+
+    #[test]
+    fn threads_do_not_change_the_bytes() {
+        let [one, many] = [1, 5].map(|threads| compress(&sample(), 64, 3, threads).unwrap());
+        assert_eq!(one.sizes.len(), 79);
+        assert_eq!((one.bytes, one.sizes), (many.bytes, many.sizes));
+    }
+
+    #[test]
+    fn a_frame_of_another_size_is_refused() {
+        let frame = compress(&sample(), 5000, 3, 1).unwrap().bytes;
+        assert!(decode(&frame, &mut [0; 5000]).is_ok());
+        assert!(decode(&frame, &mut [0; 4999]).is_err());
+        assert!(decode(&frame, &mut [0; 5001]).is_err());
+    }
+}
