@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.columns import Column, Ragged, column_values
+from shardpipe.columns import Column, Indices, Ragged, column_values
 from shardpipe.engine.block import Block
 from shardpipe.engine.stage import BatchingStage, Drained, RecordStage, StageContext, WindowStage
 from shardpipe.formats.fields import as_tensor
 from shardpipe.streams.stages.mapping import expand
+from shardpipe.streams.stages.token_rows import padded_columns, token_columns, uneven_lengths
 
 _NUMBERS = {bool, int, float}
 
@@ -29,10 +30,35 @@ class Batch(BatchingStage):
 
     def combine(self, block: Block, offsets: Sequence[int], context: StageContext) -> list[Any]:
         spans = list(itertools.pairwise(offsets))
-        if isinstance(block.data, dict) and block.data and self.collate is None:
-            columns = [_collate_column(x, spans, block, context) for x in block.data.values()]
-            return [dict(zip(block.data, row, strict=True)) for row in zip(*columns, strict=True)]
-        return _collate_spans(self.collate or collate, block.records(), spans, block, context)
+        if self.collate is not None:
+            return _collate_spans(self.collate, block.records(), spans, block, context)
+        if (lengths := uneven_lengths(block)) is not None:
+            return [_collate_packed(block.slice(a, b), lengths[a:b], context) for a, b in spans]
+        return _collate_block(block, spans, context)
+
+
+def _collate_block(block: Block, spans: list[tuple[int, int]], context: StageContext) -> list[Any]:
+    if isinstance(block.data, dict) and block.data:
+        columns = [_collate_column(x, spans, block, context) for x in block.data.values()]
+        return [dict(zip(block.data, row, strict=True)) for row in zip(*columns, strict=True)]
+    return _collate_spans(collate, block.records(), spans, block, context)
+
+
+def _collate_packed(rows: Block, lengths: Indices, context: StageContext) -> Any:
+    """Token rows as a batch. One short row, such as the last of `pack`, is padded and masked."""
+    width = int(lengths.max())
+    if (lengths < width).sum() != 1:
+        return _collate_block(rows, [(0, len(rows))], context)[0]
+    context.note("padding_tokens", width - int(lengths.min()))
+    return pad_and_collate(rows, token_columns(rows), 0, width, context)
+
+
+def pad_and_collate(
+    rows: Block, tokens: Mapping[str, Ragged], pad_id: int, width: int, context: StageContext
+) -> Any:
+    """One batch of `rows`, with their per-token fields padded to `width`."""
+    columns = {**rows.columns(), **padded_columns(tokens, pad_id, width)}
+    return _collate_block(Block(columns, rows.origins), [(0, len(rows))], context)[0]
 
 
 def _collate_column(
@@ -66,9 +92,9 @@ def collate(values: list[Any]) -> Any:
     """Stack tensors, arrays and numbers, inside dicts and tuples too. The rest stay a list."""
     first, types = values[0], set(map(type, values))
     if all(issubclass(kind, Mapping) for kind in types):
-        if other := next((value for value in values if value.keys() != first.keys()), None):
+        if others := [value for value in values if value.keys() != first.keys()]:
             raise ValueError(
-                f"one record has the fields {list(first)} and another {list(other)}. "
+                f"one record has the fields {list(first)} and another {list(others[0])}. "
                 "Make them alike with .map(), or pass collate=."
             )
         return {name: collate([value[name] for value in values]) for name in first}

@@ -1,0 +1,57 @@
+"""Packing by concatenation: documents end to end, cut into rows of one length."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardpipe.columns import Columns, Ragged
+from shardpipe.engine.block import Block
+from shardpipe.engine.stage import Drained, StageContext, WindowStage
+from shardpipe.streams.stages.splitting import refuse_mixed_splits
+from shardpipe.streams.stages.token_rows import IDS, LABELS, token_columns
+from shardpipe.text.labels import has_target
+
+
+@dataclass(frozen=True)
+class Pack(WindowStage):
+    """Row k is tokens `k * size` to `(k + 1) * size` of the stream.
+
+    It has the origin of the document that it starts in, as one of that document's items.
+    """
+
+    size: int
+    drop_last: bool = False
+
+    name = "pack"
+
+    def drain(self, window: Block, memo: Any, last: bool, context: StageContext) -> Drained:
+        """The memo is how many tokens of the first document are in earlier rows."""
+        refuse_mixed_splits(window)
+        tokens = token_columns(window)
+        documents = tokens[IDS].offsets
+        start, total = memo or 0, int(documents[-1])
+        stop = total if last and not self.drop_last else total - (total - start) % self.size
+        firsts = np.arange(start, stop, self.size)
+        offsets = np.append(firsts, stop) - start
+        packed = {
+            name: Ragged(tokens[name].values[start:stop], offsets)
+            for name in (IDS, LABELS)
+            if name in tokens
+        }
+        parents = np.searchsorted(documents, firsts, "right") - 1
+        origins = window.origins.items(parents, (firsts - documents[parents]) // self.size)
+        columns: Columns = {**packed}
+        rows = Block(columns, origins)
+        if LABELS in packed:
+            is_useful = has_target(packed[LABELS].values, offsets)
+            rows = context.keep(rows, is_useful, "no_target", bad=False)
+        if last:
+            unread = np.flatnonzero((documents[:-1] >= stop) & (tokens[IDS].lengths > 0))
+            context.drop(window.origins.take(unread), "drop_last", bad=False)
+            context.note("dropped_tokens", total - stop)
+            return Drained(rows, len(window))
+        used = int(np.searchsorted(documents[1:], stop, "right"))
+        return Drained(rows, used, stop - int(documents[used]))
