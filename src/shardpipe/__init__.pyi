@@ -56,6 +56,7 @@ from .sinks.zarr import ZarrSink as ZarrSink
 from .streams.pipe import Pipe as Pipe
 from .streams.pipe import from_source as from_source
 from .streams.pipe import mix as mix
+from .streams.sources.huggingface import read_huggingface as read_huggingface
 from .streams.sources.listing import list_files as list_files
 from .streams.sources.memory import from_iterable as from_iterable
 from .streams.sources.reading import read_csv as read_csv
@@ -64,6 +65,11 @@ from .streams.sources.reading import read_json as read_json
 from .streams.sources.reading import read_jsonl as read_jsonl
 from .streams.sources.reading import read_parquet as read_parquet
 from .streams.sources.reading import read_text as read_text
+from .readers.parquet import ParquetReader as ParquetReader
+from .readers.webdataset import WebDatasetReader as WebDatasetReader
+from .sinks.parquet import ParquetSink as ParquetSink
+from .sinks.webdataset import WebDatasetSink as WebDatasetSink
+from .streams.sources.webdataset import read_webdataset as read_webdataset
 from .text.tokenizer import Tokenizer as Tokenizer
 
 __version__: str

@@ -1,0 +1,258 @@
+//! Turns JSON Lines whose objects all have the same keys into columns.
+//!
+//! Only strings are decoded here. Other values are handed on as JSON, for the caller's parser to
+//! check and read, so that numbers mean exactly what they mean to it.
+
+/// The values of one key.
+pub enum Values {
+    /// Strings and nulls, in Arrow's layout.
+    Text {
+        bytes: Vec<u8>,
+        offsets: Vec<i32>,
+        is_valid: Vec<bool>,
+    },
+    /// The values as they were written, with commas between them.
+    Json(Vec<u8>),
+}
+
+pub struct Column<'a> {
+    /// The key as it was written, quotes included.
+    pub key: &'a [u8],
+    pub values: Values,
+}
+
+#[derive(Default)]
+pub struct Table<'a> {
+    pub columns: Vec<Column<'a>>,
+    /// Each row's line, counting from 0. Blank lines have no row.
+    pub lines: Vec<i64>,
+}
+
+/// `None` unless each line that is not blank is an object with the keys of the first, in order.
+pub fn to_columns(data: &[u8], max_depth: usize) -> Option<Table<'_>> {
+    i32::try_from(data.len()).ok()?;
+    simdutf8::basic::from_utf8(data).ok()?;
+    let mut scanner = Scanner { data, at: 0 };
+    let mut table = Table::default();
+    for line in 0.. {
+        if scanner.peek() == Some(b'{') {
+            table.push_row(&mut scanner, max_depth)?;
+            table.lines.push(line);
+        }
+        if scanner.peek().is_none() {
+            break;
+        }
+        scanner.expect(b'\n')?;
+    }
+    Some(table)
+}
+
+/// Whether arrays and objects nest deeper than `max_depth`. `data` need not be valid JSON.
+pub fn is_too_deep(data: &[u8], max_depth: usize) -> bool {
+    let (mut at, mut depth) = (0, 0_usize);
+    while let Some(&byte) = data.get(at) {
+        at += 1;
+        match byte {
+            b'[' | b'{' if depth == max_depth => return true,
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b'"' => at = string_end(data, at).unwrap_or(data.len()),
+            _ => {}
+        }
+    }
+    false
+}
+
+impl<'a> Table<'a> {
+    fn push_row(&mut self, scanner: &mut Scanner<'a>, max_depth: usize) -> Option<()> {
+        let mut keys = 0;
+        while keys == 0 || scanner.peek()? != b'}' {
+            scanner.expect(if keys == 0 { b'{' } else { b',' })?;
+            let key = scanner.key()?;
+            scanner.expect(b':')?;
+            if self.lines.is_empty() {
+                let values = Values::starting_with(scanner.peek()?);
+                self.columns.push(Column { key, values });
+            }
+            let column = self.columns.get_mut(keys).filter(|it| it.key == key)?;
+            column.values.push(scanner, max_depth)?;
+            keys += 1;
+        }
+        scanner.expect(b'}')?;
+        (keys == self.columns.len()).then_some(())
+    }
+}
+
+impl Values {
+    fn starting_with(byte: u8) -> Self {
+        match byte {
+            b'"' => Self::Text {
+                bytes: Vec::new(),
+                offsets: vec![0],
+                is_valid: Vec::new(),
+            },
+            _ => Self::Json(Vec::new()),
+        }
+    }
+
+    fn push(&mut self, scanner: &mut Scanner, max_depth: usize) -> Option<()> {
+        match self {
+            Self::Text {
+                bytes,
+                offsets,
+                is_valid,
+            } => {
+                let is_string = scanner.peek()? == b'"';
+                if is_string {
+                    scanner.unescape(bytes)?;
+                } else {
+                    scanner.literal(b"null")?;
+                }
+                is_valid.push(is_string);
+                offsets.push(bytes.len() as i32);
+            }
+            Self::Json(bytes) => {
+                if !bytes.is_empty() {
+                    bytes.push(b',');
+                }
+                bytes.extend_from_slice(scanner.value(max_depth)?);
+            }
+        }
+        Some(())
+    }
+}
+
+struct Scanner<'a> {
+    data: &'a [u8],
+    at: usize,
+}
+
+impl<'a> Scanner<'a> {
+    /// The next byte that is not a blank. A newline is no blank: it ends the record.
+    fn peek(&mut self) -> Option<u8> {
+        while matches!(self.data.get(self.at)?, b' ' | b'\t' | b'\r') {
+            self.at += 1;
+        }
+        Some(self.data[self.at])
+    }
+
+    fn take(&mut self) -> Option<u8> {
+        self.at += 1;
+        self.data.get(self.at - 1).copied()
+    }
+
+    fn expect(&mut self, byte: u8) -> Option<()> {
+        (self.peek()? == byte).then(|| self.at += 1)
+    }
+
+    fn literal(&mut self, text: &[u8]) -> Option<()> {
+        (self.data[self.at..].starts_with(text)).then(|| self.at += text.len())
+    }
+
+    fn key(&mut self) -> Option<&'a [u8]> {
+        self.expect(b'"')?;
+        let start = self.at - 1;
+        self.at = string_end(self.data, self.at)?;
+        Some(&self.data[start..self.at])
+    }
+
+    /// All up to the comma or brace that ends an object's member.
+    fn value(&mut self, max_depth: usize) -> Option<&'a [u8]> {
+        self.peek()?;
+        let (start, mut depth) = (self.at, 1);
+        loop {
+            match self.take()? {
+                b',' | b']' | b'}' if depth == 1 => break,
+                b'[' | b'{' if depth < max_depth => depth += 1,
+                b']' | b'}' => depth -= 1,
+                b'"' => self.at = string_end(self.data, self.at)?,
+                b'[' | b'{' | b'\n' => return None,
+                _ => {}
+            }
+        }
+        self.at -= 1;
+        (self.at > start).then(|| &self.data[start..self.at])
+    }
+
+    fn unescape(&mut self, out: &mut Vec<u8>) -> Option<()> {
+        self.expect(b'"')?;
+        loop {
+            self.copy_plain(out);
+            match self.take()? {
+                b'"' => return Some(()),
+                b'\\' => self.escape(out)?,
+                0..0x20 => return None,
+                byte => out.push(byte),
+            }
+        }
+    }
+
+    /// Copies up to the next special byte, or nearly to the end of the data. Copying whole words
+    /// and trimming is faster than a copy of the right length, since runs are short.
+    fn copy_plain(&mut self, out: &mut Vec<u8>) {
+        while let Some(word) = self.data[self.at..].first_chunk() {
+            let plain = plain_bytes(word);
+            out.extend_from_slice(word);
+            if plain < WORD {
+                out.truncate(out.len() - (WORD - plain));
+                self.at += plain;
+                return;
+            }
+            self.at += WORD;
+        }
+    }
+
+    fn escape(&mut self, out: &mut Vec<u8>) -> Option<()> {
+        match self.take()? {
+            b'n' => out.push(b'\n'),
+            b't' => out.push(b'\t'),
+            b'r' => out.push(b'\r'),
+            b'b' => out.push(0x08),
+            b'f' => out.push(0x0c),
+            byte @ (b'"' | b'\\' | b'/') => out.push(byte),
+            b'u' => out.extend_from_slice(self.character()?.encode_utf8(&mut [0; 4]).as_bytes()),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// `None` for a lone surrogate, which UTF-8 cannot hold.
+    fn character(&mut self) -> Option<char> {
+        let unit = self.hex()?;
+        char::from_u32(unit.into()).or_else(|| {
+            self.literal(b"\\u")?;
+            char::decode_utf16([unit, self.hex()?]).next()?.ok()
+        })
+    }
+
+    fn hex(&mut self) -> Option<u16> {
+        (0..4).try_fold(0, |unit, _| {
+            Some(unit << 4 | char::from(self.take()?).to_digit(16)? as u16)
+        })
+    }
+}
+
+const WORD: usize = 8;
+
+/// How many bytes come before the first quote, backslash or control character.
+fn plain_bytes(word: &[u8; WORD]) -> usize {
+    const ONES: u64 = u64::from_le_bytes([1; WORD]);
+    // A borrow can mark a wrong byte only after a right one, so the first mark is exact.
+    let below = |word: u64, bound: u64| word.wrapping_sub(ONES * bound) & !word & (ONES << 7);
+    let word = u64::from_le_bytes(*word);
+    let equal = |byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
+    (equal(b'"') | equal(b'\\') | below(word, 0x20)).trailing_zeros() as usize / 8
+}
+
+/// The position after the quote that closes a string, or `None` if its line ends first.
+fn string_end(data: &[u8], mut at: usize) -> Option<usize> {
+    loop {
+        at += data.get(at..)?.first_chunk().map_or(0, plain_bytes);
+        match data.get(at)? {
+            b'"' => return Some(at + 1),
+            b'\n' => return None,
+            b'\\' => at += 2,
+            _ => at += 1,
+        }
+    }
+}

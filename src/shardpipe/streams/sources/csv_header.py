@@ -1,0 +1,83 @@
+"""Works out from a table's first lines how it is delimited and what its columns are."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from shardpipe.errors import InputError
+
+_DELIMITERS = ",\t;|"
+_MOST = 0.7
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\r?\n')
+
+
+def hinted_delimiter(line: str) -> str | None:
+    """The delimiter that a first line such as `sep=;` declares."""
+    return match[1] if (match := _EXCEL_HINT.fullmatch(line)) else None
+
+
+def reader_options(sample: list[str], delimiter: str, quoted: bool) -> dict[str, Any]:
+    """The arguments for `csv.reader`."""
+    options = {"delimiter": delimiter, "quoting": csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE}
+    # A space after each delimiter is layout only where the first row has it too.
+    later = next(iter(sample_rows(sample, options)), [])[1:]
+    is_spaced = bool(later) and all(cell.startswith(" ") for cell in later)
+    return {**options, "skipinitialspace": is_spaced, "strict": True}
+
+
+def guess_delimiter(sample: list[str], name: str, quoted: bool) -> str:
+    """The delimiter that cuts the first row, and most rows into as many cells."""
+    usual = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", name.lower()) else ","
+    tables = {it: sample_rows(sample, reader_options(sample, it, quoted)) for it in _DELIMITERS}
+
+    def merit(delimiter: str) -> tuple[float, bool, int]:
+        widths = [len(row) for row in tables[delimiter]]
+        if not widths or widths[0] == 1:
+            return 0, delimiter == usual, 0
+        return widths.count(widths[0]) / len(widths), delimiter == usual, widths[0]
+
+    best = max(_DELIMITERS, key=merit)
+    for delimiter in [best] if merit(best)[0] else _DELIMITERS:
+        if _outgrows_first_row(tables[delimiter]):
+            raise InputError(
+                f"{name} has fewer cells in its first row than {delimiter!r} makes of those below. "
+                "Pass skip_lines= to skip a title, or delimiter= to read it as it is."
+            )
+    return best
+
+
+def _outgrows_first_row(rows: list[list[str]]) -> bool:
+    wider = Counter(len(row) for row in rows if any(row[len(rows[0]) :]))
+    return max(wider.values(), default=0) > max(1, _MOST * (len(rows) - 1))
+
+
+def column_names(header: Sequence[str], sample: list[list[str]], where: object) -> list[str]:
+    """The header's names. Columns with neither a name nor a value are called ""."""
+    names = [name.strip() for name in header]
+    unnamed = [at for at, name in enumerate(names) if not name]
+    filled = [at for at in unnamed if any(at < len(row) and row[at] for row in sample)]
+    if len(names) - len(unnamed) == 1 and len(filled) > 1:
+        raise InputError(f"{where} looks like a title, not a header. Skip it with skip_lines=.")
+    for at in filled:
+        names[at] = f"column_{at}"
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise InputError(
+                f"{where} names two columns {name!r}. Rename one, or pass names= and skip_lines=."
+            )
+    return names
+
+
+def sample_rows(sample: list[str], options: dict[str, Any]) -> list[list[str]]:
+    """The rows that are not empty, parsed leniently."""
+    rows = []
+    with contextlib.suppress(csv.Error):
+        for row in csv.reader(sample, **{**options, "strict": False}):
+            if any(map(str.strip, row)):
+                rows.append(row)
+    return rows

@@ -1,0 +1,137 @@
+"""JSON Lines and JSON. Records are exactly what `json.loads` gives."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardpipe import _native, limits
+from shardpipe.columns import Column
+from shardpipe.engine.block import BLOCK_BYTES, Block
+from shardpipe.engine.origins import Origins, Place
+from shardpipe.engine.stage import StageContext
+from shardpipe.errors import InputError, Reject
+from shardpipe.storage.inputs import InputFile
+from shardpipe.streams.sources.decoding import to_str, utf8_chunks, whole_text
+from shardpipe.streams.sources.files import FileFormat, Loaded, Piece
+from shardpipe.streams.sources.lines import ByteRange, LineFormat, Lines
+
+_BLANK = b" \t\r"
+_BLOCK_ROWS = 4096
+_SNIFFED_BYTES = 16 * 2**20
+_SECOND_OBJECT = re.compile(rb"\}[ \t\r]*\n\s*\{")
+
+
+def parse_json(data: bytes) -> Any:
+    if _native.json_is_too_deep(data, limits.JSON_DEPTH):
+        raise Reject("too deep", f"JSON may nest {limits.JSON_DEPTH} levels deep.")
+    try:
+        # Files that were joined with cat have a byte order mark on later lines too.
+        return json.loads(to_str(data).removeprefix("\ufeff"))
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, " * (error.lineno > 1) + f"column {error.colno}"
+        raise Reject("bad JSON", f"{error.msg.removesuffix(' at')} at {where}") from None
+    except ValueError as error:  # an integer of thousands of digits
+        raise Reject("bad JSON", str(error)) from None
+
+
+@dataclass(frozen=True)
+class JsonLines(LineFormat):
+    suffixes = (".jsonl", ".ndjson", ".jsonlines")
+
+    def parse(self, lines: Lines, context: StageContext) -> Block:
+        block = parse_as_columns(lines)
+        return parse_each_line(lines, context) if block is None else block
+
+
+def parse_each_line(lines: Lines, context: StageContext) -> Block:
+    records, numbers = [], []
+    for number, line in enumerate(bytes(lines.data).split(b"\n")):
+        if line.strip(_BLANK):
+            try:
+                records.append(parse_json(line))
+                numbers.append(number)
+            except Reject as reject:
+                context.drop(lines.origins([number]), reject.reason, reject.detail)
+    return Block(records, lines.origins(numbers))
+
+
+def parse_as_columns(lines: Lines) -> Block | None:
+    """The fast path, for valid objects with the same keys: strings stay in Arrow arrays."""
+    table = _native.json_columns(np.frombuffer(lines.data, np.uint8), limits.JSON_DEPTH)
+    if table is None:
+        return None
+    fields, numbers = table
+    try:
+        # As in json.loads, a repeated key keeps its first position and its last value.
+        columns = {json.loads(key.decode()): _column(values) for key, values in fields}
+    except ValueError:
+        return None
+    return Block(columns, lines.origins(numbers))
+
+
+def _column(values: bytes | tuple[NDArray[Any], ...]) -> Column:
+    if isinstance(values, bytes):
+        return json.loads(f"[{values.decode()}]")
+    is_valid, offsets, text = values
+    validity = None if is_valid.all() else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.string(), len(is_valid), buffers)
+
+
+@dataclass(frozen=True)
+class Json(FileFormat):
+    """An array of records, or one record. Many files called .json are JSON Lines."""
+
+    field: str | None = None
+    encoding: str | None = None
+
+    suffixes = (".json",)
+
+    def parts(self, file: InputFile) -> Sequence[ByteRange | None]:
+        parts = JsonLines(self.encoding).parts(file)
+        return parts if len(parts) > 1 and self._has_lines(file) else (None,)
+
+    def pieces(self, file: InputFile, part: ByteRange | None) -> Iterable[Piece]:
+        if part is not None or self._has_lines(file):
+            return JsonLines(self.encoding).pieces(file, part)
+        return self._document(file)
+
+    def _has_lines(self, file: InputFile) -> bool:
+        """Whether the first line is an object, and the next one starts another."""
+        if self.field is not None:
+            return False
+        head = b""
+        with contextlib.suppress(Reject):  # the reading proper reports it
+            for chunk in utf8_chunks(file, self.encoding):
+                head = (head + chunk).lstrip()
+                if len(head) > _SNIFFED_BYTES or head[:1] == b"[" or b"\n" in head.rstrip():
+                    break
+        first_line = head.partition(b"\n")[0].rstrip()
+        return head[:1] == b"{" and bool(_SECOND_OBJECT.match(head, len(first_line) - 1))
+
+    def _document(self, file: InputFile) -> Iterator[Piece]:
+        data = whole_text(file, self.encoding, limits.DECODED_BYTES, "Save it as JSON Lines.")
+        value, size = parse_json(data), len(data)
+        del data
+        if self.field is not None:
+            value = self._member(value, file)
+        records = value if isinstance(value, list) else [value]
+        step = max(1, min(BLOCK_BYTES * len(records) // size, _BLOCK_ROWS))
+        for start in range(0, len(records), step):
+            rows = range(len(records))[start : start + step]
+            yield Loaded(Block(records[start : start + step], Origins.at(Place(file.name), rows)))
+
+    def _member(self, value: Any, file: InputFile) -> Any:
+        if isinstance(value, dict) and self.field in value:
+            return value[self.field]
+        found = f"Its fields are {list(value)!s:.200}" if isinstance(value, dict) else "It has none"
+        raise InputError(f"{file.name} has no field {self.field!r}. {found}.")

@@ -1,0 +1,46 @@
+"""The source of paths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardpipe.engine.block import Block
+from shardpipe.engine.origins import Origins, Place
+from shardpipe.engine.source import Source
+from shardpipe.engine.stage import StageContext
+from shardpipe.storage.inputs import EVERYTHING, Found, InputFile, find_inputs
+from shardpipe.storage.locate import PathLike
+from shardpipe.streams.pipe import Pipe, from_source
+
+
+def list_files(root: PathLike, pattern: str = EVERYTHING) -> Pipe:
+    """The absolute path, as a `str`, of each file under `root` that matches `pattern`.
+
+    Paths are sorted by their components. A suffix matches in any letter case, hidden files and
+    folders are skipped, and links are followed. `root` may also be one file or a glob.
+    """
+    return from_source(FileList(find_inputs(root, pattern)))
+
+
+@dataclass(frozen=True)
+class FileList(Source):
+    _found: Found
+
+    name = "list_files"
+
+    def splits(self) -> Sequence[InputFile]:
+        return self._found.files
+
+    @staticmethod
+    def load(piece: InputFile, context: StageContext) -> Block:
+        return Block([piece.name], Origins.at(Place(piece.name, ""), [0]))
+
+    def inputs(self) -> dict[str, str]:
+        return {file.name: file.version() for file in self._found.files}
+
+    def paths(self) -> Sequence[str]:
+        return self._found.paths
+
+    def length(self) -> int:
+        return len(self._found.files)

@@ -1,0 +1,163 @@
+"""Parquet files, a row group at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardpipe import limits
+from shardpipe.arguments import format_bytes
+from shardpipe.engine.block import BLOCK_BYTES, Block
+from shardpipe.engine.origins import Origins, Place
+from shardpipe.engine.stage import StageContext
+from shardpipe.errors import InputError, Reject
+from shardpipe.storage.inputs import InputFile
+from shardpipe.streams.sources.files import (
+    DAMAGED,
+    TOO_LONG,
+    FileFormat,
+    Loaded,
+    Piece,
+    Unreadable,
+)
+
+_WHOLE_GROUP_BYTES = 32 * 2**20
+_BLOCK_ROWS = 2**16
+_BUFFER_BYTES = 2**20
+_LISTED_ROWS = 2**22
+
+
+@dataclass(frozen=True)
+class Parquet(FileFormat):
+    columns: tuple[str, ...] | None = None
+
+    suffixes = (".parquet", ".parq", ".pq")
+
+    def parts(self, file: InputFile) -> Sequence[RowGroup | Unreadable]:
+        try:
+            with _noticing_damage():
+                return list(self._row_groups(file))
+        except Reject as reject:
+            return (Unreadable.file(file, reject),)
+
+    def pieces(self, file: InputFile, part: RowGroup | Unreadable) -> Iterable[Piece]:
+        return part.stream() if isinstance(part, RowGroup) and part.is_huge else (part,)
+
+    def _row_groups(self, file: InputFile) -> Iterator[RowGroup]:
+        version = file.version()
+        footer = _footer(file, version)
+        self._check_columns(file, footer.schema.to_arrow_schema().names)
+        start = 0
+        for number in range(footer.num_row_groups):
+            group = footer.row_group(number)
+            if rows := range(start, start + group.num_rows):
+                yield RowGroup(file, version, self.columns, number, rows, group.total_byte_size)
+            start += len(rows)
+        if start != footer.num_rows:
+            raise pa.ArrowInvalid(f"its row groups hold {start} rows of {footer.num_rows}")
+
+    def _check_columns(self, file: InputFile, names: list[str]) -> None:
+        for name in self.columns or names:
+            if name not in names:
+                raise InputError(f"{file.name} has no column {name!r}. Its columns are {names}.")
+            if names.count(name) > 1:
+                raise InputError(
+                    f"{file.name} has two columns {name!r}. Pick others with columns=."
+                )
+
+
+@dataclass(frozen=True)
+class RowGroup(Piece):
+    file: InputFile
+    version: str
+    columns: tuple[str, ...] | None
+    number: int
+    rows: range
+    decoded_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.file.name}, row group {self.number}"
+
+    @property
+    def is_huge(self) -> bool:
+        return self.decoded_bytes > _WHOLE_GROUP_BYTES or len(self.rows) > _BLOCK_ROWS
+
+    def load(self, context: StageContext) -> Block:
+        return Block.concat([piece.load(context) for piece in self._read(len(self.rows), 0)])
+
+    def stream(self) -> Iterator[Piece]:
+        """Blocks of the usual size. A row group can only be decoded from its start."""
+        fitting = BLOCK_BYTES * len(self.rows) // max(self.decoded_bytes, 1)
+        return self._read(max(1, min(fitting, _BLOCK_ROWS)), _BUFFER_BYTES)
+
+    def _read(self, block_rows: int, buffer_bytes: int) -> Iterator[Piece]:
+        place, rest = Place(self.file.name), self.rows
+        try:
+            if self.decoded_bytes > len(self.rows) * limits.DECODED_BYTES:
+                raise Reject(TOO_LONG, f"a row may have {format_bytes(limits.DECODED_BYTES)}.")
+            with self.file.open() as stream, _noticing_damage():
+                for batch in self._batches(stream, block_rows, buffer_bytes):
+                    if len(batch) > len(rest):
+                        raise pa.ArrowInvalid("it has more rows than its footer says")
+                    yield Loaded(arrow_block(batch, Origins.at(place, rest[: len(batch)])))
+                    rest = rest[len(batch) :]
+                if rest:
+                    raise pa.ArrowInvalid("it has fewer rows than its footer says")
+        except Reject as reject:
+            # A damaged footer may claim any number of rows.
+            lost = rest if 0 < len(rest) <= _LISTED_ROWS else [rest.start]
+            detail = f"rows {rest.start} to {rest.stop - 1} are lost: {reject.detail}"
+            yield Unreadable(Origins.at(place, lost), reject.reason, detail)
+
+    def _batches(self, stream: BinaryIO, rows: int, buffer_bytes: int) -> Iterator[pa.RecordBatch]:
+        # The engine has the threads. Arrow's own would not survive a fork.
+        reader = pq.ParquetFile(
+            stream,
+            metadata=_footer(self.file, self.version),
+            buffer_size=buffer_bytes,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        for batch in reader.iter_batches(rows, [self.number], self.columns, use_threads=False):
+            batch.validate(full=True)
+            yield batch.select(self.columns) if self.columns else batch
+
+
+def arrow_block(table: pa.RecordBatch | pa.Table, origins: Origins) -> Block:
+    """The table's columns, as the plain arrays that every stage can slice and gather."""
+    return Block(dict(zip(table.schema.names, map(_plain, table.columns), strict=True)), origins)
+
+
+def _plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    if isinstance(column, pa.DictionaryArray):
+        column = column.dictionary_decode()
+    if str(column.type) in ("string_view", "binary_view"):
+        return column.cast("large_" + str(column.type).removesuffix("_view"))
+    return column
+
+
+@functools.lru_cache(maxsize=8)
+def _footer(file: InputFile, version: str) -> Any:
+    with file.open() as stream:
+        return pq.read_metadata(stream)
+
+
+@contextlib.contextmanager
+def _noticing_damage() -> Iterator[None]:
+    """Turn Arrow's complaints about content into a `Reject`, and let real failures through."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        is_io_failure = isinstance(error, OSError) and (error.errno or type(error) is not OSError)
+        if is_io_failure or isinstance(error, MemoryError):
+            raise
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise Reject(DAMAGED, f"not valid Parquet ({cause:.200}). Copy the file again.") from None

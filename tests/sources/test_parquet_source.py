@@ -1,0 +1,74 @@
+import datetime
+import errno
+import io
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardpipe as sp
+from shardpipe.storage.inputs import LocalInput
+from shardpipe.streams.sources import parquet_files
+from support.file_sources import drain
+
+TABLE = pa.table(
+    {
+        "text": [None if n < 10 else f"text {n}" for n in range(30)],
+        "kind": pa.array(["a", "b", "c"] * 10).dictionary_encode(),
+        "turns": [[{"role": "user", "n": n}] for n in range(30)],
+        "day": [datetime.date(2024, 1, n + 1) for n in range(30)],
+    }
+)
+
+
+@pytest.fixture
+def path(tmp_path):
+    pq.write_table(TABLE, tmp_path / "a.parquet", row_group_size=10, write_page_checksum=True)
+    return tmp_path / "a.parquet"
+
+
+@pytest.mark.parametrize(("block_rows", "blocks"), [(100, 3), (4, 9)])
+def test_rows_come_by_row_group_and_huge_groups_are_cut(path, monkeypatch, block_rows, blocks):
+    monkeypatch.setattr(parquet_files, "_BLOCK_ROWS", block_rows)
+    outcome = drain(sp.read_parquet(path))
+    assert (outcome.records, outcome.numbers) == (TABLE.to_pylist(), list(range(30)))
+    assert [type(block.column("text")) for block in outcome.blocks] == [pa.StringArray] * blocks
+
+
+def test_columns_are_picked_in_the_order_given(path):
+    records = list(sp.read_parquet(path, columns=["turns", "text"]))
+    assert repr(records) == repr(TABLE.select(["turns", "text"]).to_pylist())
+    with pytest.raises(sp.InputError, match=r"a.parquet has no column 'body'.*'text'"):
+        list(sp.read_parquet(path, columns=["body"]))
+    with pytest.raises(sp.UsageError, match="list of different names"):
+        sp.read_parquet(path, columns="text")
+
+
+@pytest.mark.parametrize("size", [0, 4, 100, -1])
+def test_a_cut_file_is_one_reject(path, size):
+    path.with_name("b.parquet").write_bytes(path.read_bytes()[:size])
+    outcome = drain(sp.read_parquet(path.parent))
+    assert (len(outcome.records), outcome.rejects) == (30, [("damaged file", 0)])
+    assert "b.parquet" in outcome.details[0]
+
+
+def test_a_damaged_row_group_rejects_each_of_its_rows(path):
+    chunk = pq.read_metadata(path).row_group(1).column(0)
+    data = bytearray(path.read_bytes())
+    data[chunk.data_page_offset - 1] ^= 1
+    path.write_bytes(data)
+    outcome = drain(sp.read_parquet(path))
+    assert outcome.numbers == [*range(10), *range(20, 30)]
+    assert outcome.rejects == [("damaged file", row) for row in range(10, 20)]
+
+
+def test_a_failing_read_inside_arrow_is_not_taken_for_damage(path, monkeypatch):
+    class BadSector(io.FileIO):
+        def read(self, size=-1):
+            if self.tell() == 4:
+                raise OSError(errno.EIO, "Input/output error")
+            return super().read(size)
+
+    monkeypatch.setattr(LocalInput, "open", lambda file: BadSector(file.name))
+    with pytest.raises(sp.StageError, match=r"a.parquet, row group 0.*Input/output error"):
+        list(sp.read_parquet(path))
