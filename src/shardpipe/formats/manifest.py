@@ -22,6 +22,7 @@ VERSION = 1
 MANIFEST_NAME = "shardpipe.json"
 _ANY_MANIFEST = re.compile(r"\.?shardpipe(_.+)?\.json")
 _NESTED_MANIFEST = f"shard_0/{MANIFEST_NAME}"
+_ZARR_FILE = re.compile(r"\.z(group|attrs|metadata)|zarr\.json|c(\.\d+)+")
 _SEAL = re.compile(rb'\{"checksum": "([0-9a-f]{16})",')
 
 
@@ -143,6 +144,21 @@ def manifest_names(folder: Folder) -> Iterator[str]:
         # Some servers cannot list, so the usual names are tried too.
         if names or folder.size(name) is not None:
             yield name
+    if not names:
+        yield from _in_zarr_group(folder, "")
+
+
+def _in_zarr_group(folder: Folder, group: str) -> Iterator[str]:
+    """A zarr group's manifest is inside an array, since zarr warns of files beside them."""
+    if any(folder.size(posixpath.join(group, x)) is not None for x in (".zgroup", "zarr.json")):
+        members = folder.names(group)
+        if group and (name := f"{group}/{MANIFEST_NAME}") in members:
+            yield name
+        for member in members:
+            if not _ZARR_FILE.fullmatch(posixpath.basename(member)):
+                yield from _in_zarr_group(folder, member)
+    elif group and folder.size(name := f"{group}/{MANIFEST_NAME}") is not None:
+        yield name
 
 
 def read_manifest(folder: Folder, name: str) -> Manifest | None:

@@ -1,0 +1,93 @@
+"""The chunk files of a group, checked against its manifest if it has one."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import posixpath
+import re
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.disk import FileSum, sum_bytes
+from shardpipe.errors import DamagedDataError
+from shardpipe.formats.manifest import Manifest, read_manifest
+from shardpipe.formats.zarr.hierarchy import ARRAY_DOCUMENTS
+from shardpipe.storage.folder import Folder
+
+_MAPPED_BYTES = 2**20
+_CHUNK_OF_ROWS = re.compile(r"(.+)/(?:c\.)?(\d{1,15})(?:\.0)*")
+
+
+class ChunkFiles:
+    """It keeps the manifest's checksums as one table an array, and pickles without them."""
+
+    def __init__(self, folder: Folder, manifest: Manifest | None) -> None:
+        self.folder = folder
+        self._manifest_name = manifest and manifest.name
+        self._tables = None if manifest is None else _tables_of(manifest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tables": None}
+
+    def check_metadata(self, manifest: Manifest) -> None:
+        """Refuse arrays that are gone, or are no longer what the manifest describes."""
+        documents = ARRAY_DOCUMENTS.values()
+        arrays = {*manifest.fields, *manifest.settings.get("copied", ())}
+        for name, expected in manifest.other_files.items():
+            path, base = posixpath.split(name)
+            if path in arrays and base in documents:
+                self._read_checked(name, expected)
+
+    def read_chunk(self, array: str, key: str, chunk: int) -> Any:
+        """A chunk of whole rows. Only in another tool's array may it be missing, and so None."""
+        if self._tables is None and self._manifest_name:
+            manifest = read_manifest(self.folder, self._manifest_name)
+            if manifest is None:
+                raise DamagedDataError(f"{self.folder.show(self._manifest_name)} is missing")
+            self._tables = _tables_of(manifest)
+        table = (self._tables or {}).get(array)
+        if table is None or chunk >= len(table):
+            return self.read(f"{array}/{key}")
+        size, digest = table[chunk].tolist()
+        return self._read_checked(f"{array}/{key}", {"size": size, "xxh3": f"{digest:016x}"})
+
+    def read(self, name: str, expected: FileSum | None = None) -> Any:
+        """A file's bytes, or None if it is missing. A large one is mapped, to take no memory."""
+        if self.folder.is_remote and expected is None and self.folder.size(name) is None:
+            return None
+        try:
+            # The checksum covers the size, which a local folder would look up once more.
+            path = self.folder.fetch(name, expected if self.folder.is_remote else None)
+            descriptor = os.open(path, os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        try:
+            size = os.fstat(descriptor).st_size
+            if size < _MAPPED_BYTES:
+                return os.read(descriptor, size)
+            return mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
+        finally:
+            os.close(descriptor)
+
+    def _read_checked(self, name: str, expected: FileSum) -> Any:
+        data = self.read(name, expected)
+        if data is None or sum_bytes(data) != expected:
+            fault = "is missing" if data is None else "does not match its size and checksum"
+            raise DamagedDataError(
+                f"{self.folder.show(name)} {fault}. Copy it again, or convert the data again. "
+                f"If you changed the group on purpose, delete its {self._manifest_name}."
+            )
+        return data
+
+
+def _tables_of(manifest: Manifest) -> dict[str, NDArray[np.uint64]]:
+    """For each array that shardpipe chunked, the size and checksum of each chunk in order."""
+    rows: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+    for name, file in manifest.files.items():
+        if match := _CHUNK_OF_ROWS.fullmatch(name):
+            rows[match[1]].append((int(match[2]), file["size"], int(file["xxh3"], 16)))
+    return {name: np.array(sorted(chunks), np.uint64)[:, 1:] for name, chunks in rows.items()}

@@ -1,0 +1,182 @@
+"""One stored array, read by rows."""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe import limits
+from shardpipe.arguments import format_bytes
+from shardpipe.columns import Indices
+from shardpipe.errors import DamagedDataError, InputError, ShardpipeWarning
+from shardpipe.formats.zarr.cells import MARKER, Cells
+from shardpipe.formats.zarr.chunks import ChunkCodec, string_content
+from shardpipe.formats.zarr.files import ChunkFiles
+from shardpipe.formats.zarr.hierarchy import ARRAY_DOCUMENTS, METADATA_NAMES
+from shardpipe.formats.zarr.library import open_array
+from shardpipe.formats.zarr.slabs import SlabCache
+
+_OBJECT_CODECS = ("pickle", "json", "json2", "msgpack", "msgpack2", "vlen-array", "categorize")
+
+
+def object_codec(document: dict[str, Any]) -> str | None:
+    """The codec of an array of Python objects. Such arrays are never decoded: some are pickles."""
+    text = json.dumps([document.get(key) for key in ("filters", "compressor", "codecs")])
+    unsafe = _OBJECT_CODECS if document.get("dtype") == "|O" else ("pickle",)
+    return next((name for name in unsafe if f'{name}"' in text), None)
+
+
+class StoredArray:
+    """Decodes chunks of whole rows directly, and any other layout through zarr-python."""
+
+    def __init__(
+        self, files: ChunkFiles, path: str, document: dict[str, Any], attributes: dict[str, Any]
+    ) -> None:
+        self._files, self.path, self.document = files, path, document
+        self._opened: Any = None
+        try:
+            self.shape: tuple[int, ...] = tuple(self._array.shape)
+            self.fill_value = self._array.fill_value
+            self.cells = self._cells(attributes.get(MARKER))
+            chunks = tuple(self._array.chunks)
+            is_whole_rows = bool(self.shape) and chunks[1:] == self.shape[1:]
+            self._codec = ChunkCodec.for_reading(self.cells, document) if is_whole_rows else None
+        except Exception as error:
+            raise InputError(
+                f"{self.location} has metadata that zarr cannot read ({error!r}). "
+                "Mend it, or move the array out of the group."
+            ) from error
+        self.slab_rows: int = self._slab_rows(chunks)
+        """How many rows are decoded together."""
+        self._cache = SlabCache(self.slab_rows * self.cells.row_bytes)
+
+    @property
+    def location(self) -> str:
+        return self._files.folder.show(self.path)
+
+    @property
+    def _array(self) -> Any:
+        if self._opened is None:
+            self._opened = open_array(self._read_key, self.document["zarr_format"])
+        return self._opened
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": None}
+
+    def _read_key(self, key: str) -> Any:
+        if key == ARRAY_DOCUMENTS[self.document["zarr_format"]]:
+            return json.dumps(self.document).encode()
+        return None if key in METADATA_NAMES else self._files.read(f"{self.path}/{key}")
+
+    def _cells(self, marker: object) -> Cells:
+        dtype, shape = np.dtype(self._array.dtype), self.shape[1:]
+        if content := string_content(self.document):
+            is_json = marker == "json" and content == "text" and not shape
+            return Cells(np.dtype(object), shape, "json" if is_json else content)
+        if dtype.hasobject:
+            raise ValueError("it holds objects of an unknown kind")
+        is_bfloat16 = marker == "bfloat16" and dtype == np.uint16
+        return Cells(dtype, shape, "bfloat16" if is_bfloat16 else "plain")
+
+    def _slab_rows(self, chunks: tuple[int, ...]) -> int:
+        largest = max(math.prod(chunks) * self.cells.dtype.itemsize, self.cells.row_bytes)
+        if largest > limits.DECODED_BYTES:
+            raise InputError(
+                f"{self.location} has chunks or rows of {format_bytes(largest)}, past the limit "
+                f"of {format_bytes(limits.DECODED_BYTES)}. Store it in smaller pieces."
+            )
+        rows = max(chunks[0], 1) if chunks else 1
+        fitting = limits.DECODED_BYTES // max(self.cells.row_bytes, 1)
+        if self._codec is None and fitting < min(rows, len(self)):
+            warnings.warn(
+                f"{self.location} is chunked across so many rows that they are read in parts, "
+                "which decodes each chunk more than once.",
+                ShardpipeWarning,
+                stacklevel=2,
+            )
+            return fitting
+        return rows
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.shape else 0
+
+    def scalar(self) -> Any:
+        """The value of a 0-d array."""
+        return self._through_zarr(())
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """A non-empty run of rows, in memory that is the caller's alone."""
+        size = self.slab_rows
+        if start % size == 0 and stop == min(start + size, len(self)):
+            return self._decode(start // size)
+        rows = np.empty((stop - start, *self.cells.shape), self.cells.dtype)
+        for number in range(start // size, (stop - 1) // size + 1):
+            first = number * size
+            low, high = max(start, first), min(stop, first + size)
+            slab = self._slab(number, high - low)
+            rows[low - start : high - start] = slab[low - first : high - first]
+        return rows
+
+    def take(self, indices: Indices) -> NDArray[Any]:
+        """The rows at some indices. Each slab is decoded once."""
+        if (np.diff(indices) == 1).all():
+            return self.read(int(indices[0]), int(indices[-1]) + 1)
+        rows = np.empty((len(indices), *self.cells.shape), self.cells.dtype)
+        numbers, within = np.divmod(indices, self.slab_rows)
+        order = np.argsort(numbers, kind="stable")
+        for slots in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+            rows[slots] = self._slab(int(numbers[slots[0]]), len(slots))[within[slots]]
+        return rows
+
+    def slabs(self) -> Iterator[NDArray[Any]]:
+        return map(self._decode, range(-(-len(self) // self.slab_rows)))
+
+    def forget(self) -> None:
+        self._cache.clear()
+
+    def _slab(self, number: int, wanted: int) -> NDArray[Any]:
+        rows = min(self.slab_rows, len(self) - number * self.slab_rows)
+        return self._cache.get(number, self._decode, rows=rows, wanted=wanted)
+
+    def _decode(self, number: int) -> NDArray[Any]:
+        start = number * self.slab_rows
+        rows = min(self.slab_rows, len(self) - start)
+        if not self.cells.row_bytes:
+            return self.cells.blank(rows)
+        if self._codec is not None:
+            key = self._codec.key(number)
+            if (data := self._files.read_chunk(self.path, key, number)) is not None:
+                try:
+                    return self._codec.decode(data, self.slab_rows)[:rows]
+                except MemoryError:
+                    raise
+                except Exception as error:
+                    raise _damaged(f"{self.location}/{key}", error) from error
+        slab = np.ascontiguousarray(
+            self._through_zarr(slice(start, start + rows)), self.cells.dtype
+        )
+        if slab.dtype.hasobject:  # zarr 2.18 fills unwritten strings with 0 or None
+            blank = Cells(slab.dtype, (), self.cells.content).blank(1)[0]
+            slab.flat = [x if isinstance(x, type(blank)) else blank for x in slab.flat]
+        return slab
+
+    def _through_zarr(self, selection: Any) -> Any:
+        try:
+            return self._array[selection]
+        except MemoryError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno is not None:
+                raise
+            rows = f" in rows {selection.start} to {selection.stop - 1}" if selection else ""
+            raise _damaged(f"a chunk of {self.location}{rows}", error) from error
+
+
+def _damaged(what: str, error: Exception) -> DamagedDataError:
+    return DamagedDataError(f"{what} cannot be decoded: {error}. Copy it again.")
