@@ -1,0 +1,162 @@
+"""Every row of a table at its position, since a row that went missing would swap later roles."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import shardpipe as sp
+from shardpipe.columns import column_values
+from shardpipe.engine.identity import sources_of
+from shardpipe.recipes.pairs_settings import PairSettings
+
+_PICKLE = re.compile(r"\.(pkl|pickle)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    """A row's two cells as they were read, or why they could not be."""
+
+    origins: sp.Origins
+    id: Any = None
+    metadata: Any = None
+    lost: sp.Reject | None = None
+
+
+class _Pickle(sp.Source):
+    """A pandas pickle. Naming one is the user's consent to unpickle it."""
+
+    def __init__(self, path: str) -> None:
+        self._path = os.path.abspath(os.path.expanduser(path))
+        if not os.path.isfile(self._path):
+            raise sp.NoInputError(f"there is no file {path}")
+
+    def splits(self) -> Sequence[str]:
+        return [self._path]
+
+    def load(self, piece: str, context: sp.StageContext) -> sp.Block:
+        import pandas as pd
+
+        try:
+            frame = pd.read_pickle(piece)
+        except MemoryError:
+            raise
+        except Exception as error:  # unpickling can raise anything
+            raise sp.InputError(
+                f"{piece} cannot be unpickled ({type(error).__name__}: {error}). Copy it again, "
+                "or save it as Parquet with the pandas that wrote it."
+            ) from None
+        if not isinstance(frame, pd.DataFrame):
+            raise sp.InputError(f"{piece} holds a {type(frame).__name__}, not a pandas DataFrame")
+        columns = {str(name): column.tolist() for name, column in frame.items()}
+        return sp.Block(columns, sp.Origins.at(sp.Place(piece), range(len(frame))))
+
+    def inputs(self) -> dict[str, str]:
+        return {self._path: file_version(self._path)}
+
+    def paths(self) -> Sequence[str]:
+        return [self._path]
+
+
+def file_version(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return "absent"
+    return f"{status.st_size} bytes, modified at {status.st_mtime_ns}"
+
+
+def open_table(path: str, settings: PairSettings) -> sp.Source:
+    if _PICKLE.search(path):
+        return _Pickle(path)
+    encoding = settings.encoding or None
+    if settings.skip_lines:
+        pipe = sp.read_csv(path, skip_lines=settings.skip_lines, encoding=encoding)
+    else:
+        pipe = sp.read_files(path, encoding=encoding)
+    source: sp.Source = sources_of(pipe.graph)[0]
+    return source
+
+
+def read_rows(table: sp.Source, settings: PairSettings) -> Iterator[Row]:
+    """The rows in order, with those that cannot be decoded in their places."""
+    names = (settings.id_column, settings.metadata_column)
+    rows = itertools.chain.from_iterable(_split_rows(table, it, names) for it in table.splits())
+    count, empty, previous = 0, None, None
+    lost: list[Row] = []
+    is_broken_in_two = False
+    for row in rows:
+        if row.lost and row.lost.reason == "empty row":
+            empty = empty or row  # spreadsheets leave these at the end
+            continue
+        if empty:
+            raise _unpairable(empty, "is empty, and may be a spacer or half of a pair")
+        if row.lost and row.origins[0].unit == "line":
+            is_broken_in_two |= bool(lost) and lost[-1] is previous
+            lost.append(row)
+        count, previous = count + 1, row
+        yield row
+    if count % 2 and is_broken_in_two:
+        raise _unpairable(lost[0], "cannot be read, and a row seems to be broken over two lines")
+    if count % 2 and lost:
+        warnings.warn(
+            f"the table has an odd number of rows, and {lost[0].origins[0]} cannot be read. If a "
+            "line that cannot be read is not exactly one row, the pairs after it are wrong.",
+            sp.ShardpipeWarning,
+            stacklevel=2,
+        )
+
+
+def _split_rows(table: sp.Source, split: Any, names: Sequence[str]) -> list[Row]:
+    context = sp.StageContext(table.name, "source", 0)
+    blocks = (table.load(piece, context) for piece in table.pieces(split))
+    rows = [row for block in blocks if len(block) for row in _block_rows(block, names)]
+    for dropped in context.flush().dropped:
+        reject, origins = sp.Reject(dropped.reason, dropped.detail), dropped.origins
+        lost = [Row(origins.take([at]), lost=reject) for at in range(len(origins))]
+        # Parquet says how many rows a damaged part held. Text does not.
+        if origins[0].unit != "row" and (len(lost) > 1 or reject.reason == "damaged file"):
+            raise _unpairable(lost[0], f"starts an unknown number of lost rows ({reject})")
+        if not origins[0].unit:
+            raise sp.InputError(f"{origins[0]} cannot be read: {reject}")
+        rows += lost
+    return sorted(rows, key=lambda row: row.origins.rows[0])
+
+
+def _block_rows(block: sp.Block, names: Sequence[str]) -> Iterator[Row]:
+    origins = (block.origins.take(slice(at, at + 1)) for at in range(len(block)))
+    if isinstance(block.data, dict):
+        try:
+            columns = [column_values(_find(block.data, name)) for name in names]
+        except sp.Reject as reject:
+            yield from (Row(origin, lost=reject) for origin in origins)
+        else:
+            yield from map(Row, origins, *columns)
+        return
+    for origin, record in zip(origins, block.data, strict=True):
+        try:
+            yield Row(origin, *(_find(record, name) for name in names))
+        except sp.Reject as reject:
+            yield Row(origin, lost=reject)
+
+
+def _find(record: Any, name: str) -> Any:
+    """A column by its name, in any letter case."""
+    keys = list(record) if isinstance(record, Mapping) else []
+    for key in [name] if name in keys else keys:
+        if key.strip().casefold() == name.casefold():
+            return record[key]
+    raise sp.Reject(
+        "no_column",
+        f"it has no column {name!r}, only {keys!s:.200}. See --id_column and --metadata_column.",
+    )
+
+
+def _unpairable(row: Row, why: str) -> sp.InputError:
+    return sp.InputError(
+        f"{row.origins[0]} {why}. Rows pair up by position, so those after it cannot be told "
+        "apart as positives and negatives. Mend or delete it."
+    )
