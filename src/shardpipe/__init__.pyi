@@ -42,12 +42,14 @@ from .errors import WorkerError as WorkerError
 from .formats.fields import Field as Field
 from .formats.npz import load_npz_rows as load_npz_rows
 from .readers.base import Reader as Reader
+from .readers.lmdb import LMDBReader as LMDBReader
 from .readers.memmap import MemmapReader as MemmapReader
 from .readers.opening import open as open
 from .readers.pairs import PairReader as PairReader
 from .readers.tokens import TokenReader as TokenReader
 from .readers.zarr import ZarrReader as ZarrReader
 from .sinks.base import ManifestSink as ManifestSink
+from .sinks.lmdb import LMDBSink as LMDBSink
 from .sinks.megatron import MegatronSink as MegatronSink
 from .sinks.memmap import MemmapSink as MemmapSink
 from .sinks.nanogpt import NanoGPTSink as NanoGPTSink
@@ -70,6 +72,7 @@ from .readers.webdataset import WebDatasetReader as WebDatasetReader
 from .sinks.parquet import ParquetSink as ParquetSink
 from .sinks.webdataset import WebDatasetSink as WebDatasetSink
 from .streams.sources.webdataset import read_webdataset as read_webdataset
+from .streams.stages.model import ModelContext as ModelContext
 from .text.tokenizer import Tokenizer as Tokenizer
 
 __version__: str

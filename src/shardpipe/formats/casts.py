@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shardpipe import _native
 from shardpipe.errors import Reject
-from shardpipe.formats.fields import DTYPES, as_tensor
+from shardpipe.formats.fields import DTYPES, as_tensor, tensor_bytes
 
 _EXACT_IN_FLOAT64 = 2**53
 
@@ -92,11 +93,32 @@ def _check_finite(array: NDArray[Any]) -> None:
 def _to_float(tensor: torch.Tensor, dtype: str, finite: bool) -> torch.Tensor:
     if tensor.dtype == DTYPES[dtype] and not finite:
         return tensor
-    result = tensor.to(DTYPES[dtype])
-    if not (is_finite := np.isfinite(_to_numpy(result))).all():
-        suspects = _to_numpy(tensor)[~is_finite]
+    result, is_all_finite = _round(tensor, DTYPES[dtype])
+    if not is_all_finite:
+        suspects = _to_numpy(tensor)[~np.isfinite(_to_numpy(result))]
         if finite:
             _check_finite(suspects)
         if len(too_large := suspects[np.isfinite(suspects)]):
             raise Reject("overflow", f"{dtype} cannot hold {too_large[0]:g}")
     return result
+
+
+def _round(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, bool]:
+    """The tensor in a float dtype, and whether all of that is finite."""
+    if dtype != torch.float16 or tensor.dtype not in (dtype, torch.float32, torch.bfloat16):
+        result = tensor.to(dtype)
+        return result, bool(np.isfinite(_to_numpy(result)).all())
+    # Latents take one pass on this thread. torch would take several, each on every core.
+    values = tensor_bytes(tensor)
+    if tensor.dtype == dtype:
+        return tensor, _native.halves_are_finite(_aligned(values, np.uint16))
+    result = torch.empty(tensor.shape, dtype=dtype)
+    halves = tensor_bytes(result).view(np.uint16)
+    if tensor.dtype == torch.float32:
+        return result, _native.halves_from_f32(_aligned(values, np.float32), halves)
+    return result, _native.halves_from_bf16(_aligned(values, np.uint16), halves)
+
+
+def _aligned(data: NDArray[np.uint8], dtype: type[np.generic]) -> NDArray[Any]:
+    """A tensor mapped from a zip file that another tool packed may start at any byte."""
+    return np.require(data.view(dtype), requirements="A")

@@ -10,14 +10,13 @@ import re
 import struct
 import threading
 import zipfile
-import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
 import torch
 
-from shardpipe import limits
+from shardpipe import _native, limits
 from shardpipe.errors import Reject
 
 _SMALLEST_MAPPED = 2**20  # a process may hold only some 65,000 maps
@@ -94,7 +93,7 @@ def _stored_crc(file: IO[bytes], member: zipfile.ZipInfo) -> int:
     for left in range(member.file_size, 0, -_READ_BYTES):
         if not (data := file.read(min(left, _READ_BYTES))):
             raise ValueError(f"{member.filename} in it is cut short")
-        crc = zlib.crc32(data, crc)
+        crc = _native.crc32(data, crc)
     return crc
 
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import torch
+
+from shardpipe.arguments import whole_number
 from shardpipe.errors import SchemaError, UsageError
 from shardpipe.formats.fields import dtype_name
 from shardpipe.streams.base import BasePipe
+from shardpipe.streams.stages.batching import Regroup
 from shardpipe.streams.stages.casting import Cast
 from shardpipe.streams.stages.loading import LoadNumpy, LoadTorch
+from shardpipe.streams.stages.model import MapModel, ModelContext
+from shardpipe.streams.stages.replicas import Device, Replicas
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -47,3 +53,39 @@ class TensorVerbs(BasePipe):
         except SchemaError as error:
             raise UsageError(str(error)) from None
         return self.through(Cast(names, finite))
+
+    def map_model(
+        self,
+        build: Callable[[torch.device], Any],
+        apply: Callable[[Any, Any, ModelContext], Mapping[str, Any]],
+        *,
+        batch_size: int,
+        devices: Device | Sequence[Device] | None = None,
+        seed: int = 0,
+        collate: Callable[[list[Any]], Any] | None = None,
+        micro_batch_size: int | None = None,
+    ) -> Self:
+        """Replace records with what a model computes from them, a batch at a time.
+
+        `build(device)` makes the model, once for each device and process. Then
+        `apply(model, batch, context)` runs in inference mode, with the batch's tensors on that
+        device, and returns a dict with one value a record in each field. Take noise from the
+        `ModelContext`, so that a record gets the same in any batch and after a resume.
+
+        Args:
+            devices: by default every GPU, this rank's under torchrun, or else the CPU.
+            collate: makes a batch of a list of records; by default as `batch` does.
+            micro_batch_size: run each batch in parts of this size. Unlike `batch_size`, it may
+                change when a run is continued, as after running out of device memory.
+        """
+        if isinstance(build, torch.nn.Module) or not (callable(build) and callable(apply)):
+            raise UsageError(
+                "map_model needs two functions: build(device), which returns the model, "
+                "and apply(model, batch, context)"
+            )
+        if micro_batch_size is not None:
+            micro_batch_size = whole_number("micro_batch_size", micro_batch_size)
+        replicas = Replicas([devices] if isinstance(devices, Device) else devices)
+        seed = whole_number("seed", seed, 0)
+        stage = MapModel(build, apply, replicas, seed, collate, micro_batch_size)
+        return self.through(Regroup(whole_number("batch_size", batch_size))).through(stage)
