@@ -7,6 +7,7 @@ from .engine.options import WriteOptions as WriteOptions
 from .engine.origins import Origin as Origin
 from .engine.origins import Origins as Origins
 from .engine.origins import Place as Place
+from .engine.permute import permuted_order as permuted_order
 from .engine.report import Report as Report
 from .engine.sink import Consecutive as Consecutive
 from .engine.sink import Draft as Draft
@@ -48,6 +49,9 @@ from .readers.opening import open as open
 from .readers.pairs import PairReader as PairReader
 from .readers.tokens import TokenReader as TokenReader
 from .readers.zarr import ZarrReader as ZarrReader
+from .recipes.rechunk import rechunk as rechunk
+from .recipes.rechunk import rechunk_order as rechunk_order
+from .recipes.tokenize import tokenize as tokenize
 from .sinks.base import ManifestSink as ManifestSink
 from .sinks.lmdb import LMDBSink as LMDBSink
 from .sinks.megatron import MegatronSink as MegatronSink
@@ -58,6 +62,7 @@ from .sinks.zarr import ZarrSink as ZarrSink
 from .streams.pipe import Pipe as Pipe
 from .streams.pipe import from_source as from_source
 from .streams.pipe import mix as mix
+from .streams.sources.corpus import read_corpus as read_corpus
 from .streams.sources.huggingface import read_huggingface as read_huggingface
 from .streams.sources.listing import list_files as list_files
 from .streams.sources.memory import from_iterable as from_iterable
@@ -73,6 +78,9 @@ from .sinks.parquet import ParquetSink as ParquetSink
 from .sinks.webdataset import WebDatasetSink as WebDatasetSink
 from .streams.sources.webdataset import read_webdataset as read_webdataset
 from .streams.stages.model import ModelContext as ModelContext
+from .readers.verifying import Verification as Verification
+from .readers.verifying import verify as verify
+from .recipes.convert import convert as convert
 from .text.tokenizer import Tokenizer as Tokenizer
 
 __version__: str

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from shardpipe.arguments import one_of, whole_number
+from shardpipe.arguments import byte_size, one_of, whole_number
+from shardpipe.engine.combining import ConcatNode, RepeatNode, ZipNode
 from shardpipe.engine.fused import SourceNode
+from shardpipe.engine.mixing import STOPS, Mix, MixNode
+from shardpipe.engine.node import Node
+from shardpipe.engine.permute import Permute, PermuteNode
+from shardpipe.engine.ranks import Sharding
 from shardpipe.engine.source import Source
 from shardpipe.errors import UsageError
 from shardpipe.streams.stages.batching import Batch, Regroup, Unbatch
@@ -76,6 +83,15 @@ class Pipe(TensorVerbs, TextVerbs):
         """
         return self.through(Shuffle(whole_number("window", window), whole_number("seed", seed, 0)))
 
+    def permute(self, seed: int = 0, *, memory: int | str = "1GB") -> Pipe:
+        """Put the whole stream in the order that `permuted_order` gives for (seed, epoch).
+
+        The input is read once, before the first record comes out. What exceeds `memory` waits on
+        disk, which changes nothing in the order.
+        """
+        stage = Permute(whole_number("seed", seed, 0), byte_size("memory", memory))
+        return self._over(PermuteNode(self.graph, self.graph.label(stage.name), stage))
+
     def batch(
         self,
         size: int,
@@ -92,6 +108,58 @@ class Pipe(TensorVerbs, TextVerbs):
     def unbatch(self) -> Pipe:
         """Split each batch back into its records."""
         return self.through(Unbatch())
+
+    def concat(self, *others: Pipe) -> Pipe:
+        """This pipe's records, then those of each other pipe."""
+        return self._joined(ConcatNode(_graphs([self, *others])), others)
+
+    def zip(self, *others: Pipe, strict: bool = True) -> Pipe:
+        """Tuples of the records at the same position. Unequal lengths are an error if `strict`."""
+        return self._joined(ZipNode(_graphs([self, *others]), strict), others)
+
+    def repeat(self, times: int | None = None) -> Pipe:
+        """Go through the records so many times, or for ever, with new randomness each round."""
+        count = None if times is None else whole_number("times", times, 0)
+        return self._over(RepeatNode(self.graph, count))
+
+    def _joined(self, graph: Node, others: Sequence[Pipe]) -> Pipe:
+        chosen = {pipe.sharding for pipe in (self, *others)} - {Sharding()}
+        if len(chosen) > 1:
+            raise UsageError("these pipes have different shard() settings. Call it on the result.")
+        return Pipe(graph, chosen.pop() if chosen else None, self.epoch)
+
+
+def mix(
+    pipes: Sequence[Pipe],
+    weights: Sequence[float] | None = None,
+    *,
+    seed: int = 0,
+    stop: str = "all",
+) -> Pipe:
+    """Interleave pipes at random, drawing from each in proportion to its weight.
+
+    It ends when "all" have ended, so that each record is seen once, or at the "first" to end, so
+    that the proportions hold throughout. `repeat()` a small pipe to keep drawing from it.
+    """
+    shares = (1.0,) * len(pipes) if weights is None else tuple(map(float, weights))
+    if not pipes or len(shares) != len(pipes) or not all(0 <= x < math.inf for x in shares):
+        raise UsageError(f"mix needs pipes and a weight of 0 or more for each, not {weights}")
+    graphs = tuple(itertools.compress(_graphs(pipes), shares))
+    if not graphs:
+        raise UsageError("mix needs at least one weight above 0")
+    shares = tuple(filter(None, shares))
+    settings = Mix(shares, whole_number("seed", seed, 0), one_of("stop", stop, STOPS))
+    return pipes[0]._joined(MixNode(graphs, settings), pipes)
+
+
+def _graphs(pipes: Sequence[Pipe]) -> tuple[Node, ...]:
+    for pipe in pipes:
+        if not isinstance(pipe, Pipe):
+            raise UsageError(
+                f"expected a pipe, not a {type(pipe).__name__}. "
+                "Use reader.stream() or sp.from_iterable(data)."
+            )
+    return tuple(pipe.graph for pipe in pipes)
 
 
 def from_source(source: Source) -> Pipe:

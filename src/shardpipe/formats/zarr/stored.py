@@ -38,6 +38,8 @@ class StoredArray:
     def __init__(
         self, files: ChunkFiles, path: str, document: dict[str, Any], attributes: dict[str, Any]
     ) -> None:
+        if document.get("dtype") == "|O" and not isinstance(document.get("fill_value"), str):
+            document = {**document, "fill_value": ""}  # zarr 2.18 gives strings the fill value 0
         self._files, self.path, self.document = files, path, document
         self._opened: Any = None
         try:
@@ -161,7 +163,7 @@ class StoredArray:
         slab = np.ascontiguousarray(
             self._through_zarr(slice(start, start + rows)), self.cells.dtype
         )
-        if slab.dtype.hasobject:  # zarr 2.18 fills unwritten strings with 0 or None
+        if slab.dtype.hasobject:  # zarr 2.18 fills unwritten bytes with text
             blank = Cells(slab.dtype, (), self.cells.content).blank(1)[0]
             slab.flat = [x if isinstance(x, type(blank)) else blank for x in slab.flat]
         return slab

@@ -1,0 +1,235 @@
+"""`rechunk --shuffle`, its memory on data far past `--memory`, and reading random chunks.
+
+The plain script runs on zarr 2.18, and tensorstore from an environment of its own.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import harness
+import numpy as np
+import xxhash
+from harness import OUTPUT, WORK, Case, Contender, timed
+
+ARRAYS = {  # 0.5 MB a row
+    "action": ((16, 2, 8), "f4"),
+    "rgb": ((2, 3, 224, 224), "u1"),
+    "depth": ((2, 224, 224), "f2"),
+}
+CHUNK_ROWS = 4
+MEMORY = 256 * 10**6
+READS = 4000
+
+
+def lz4(level: int) -> Any:
+    from numcodecs import Blosc
+
+    return Blosc("lz4", level, Blosc.SHUFFLE)
+
+
+def frames(rng: np.random.Generator, rows: int, shape: tuple[int, ...], dtype: str) -> Any:
+    """Gradients under sensor noise, which lz4 shrinks about as little as it does photographs."""
+    ramp = np.linspace(0, 1, shape[-1], dtype="f4") * rng.random((rows, *shape[:-1], 1), "f4")
+    noisy = ramp + rng.random((rows, *shape), "f4") / 50
+    return (noisy * 250 if dtype == "u1" else noisy).astype(dtype)
+
+
+def make_group(rows: int, chunk_rows: int, arrays: dict[str, Any] = ARRAYS) -> str:
+    import zarr
+
+    path = WORK / f"robot-{rows}-{chunk_rows}-{len(arrays)}.zarr"
+    if not path.exists():
+        draft, rng = path.with_suffix(".draft"), np.random.default_rng(0)
+        group = zarr.open_group(draft, mode="w", zarr_format=2)
+        for name, (shape, dtype) in arrays.items():
+            layout = {"shape": (rows, *shape), "chunks": (chunk_rows, *shape), "dtype": dtype}
+            array = group.create_array(name, compressors=lz4(5), **layout)
+            for start in range(0, rows, 100):
+                array[start : start + 100] = frames(rng, min(100, rows - start), shape, dtype)
+        draft.rename(path)
+    return str(path)
+
+
+def digest_output() -> str:
+    import zarr
+
+    hasher, group = xxhash.xxh3_64(), zarr.open_group(str(OUTPUT), mode="r")
+    for name in ARRAYS:
+        array = group[name]
+        hasher.update(repr((array.shape, array.chunks)).encode())
+        for start in range(0, array.shape[0], 100):
+            hasher.update(array[start : start + 100].tobytes())
+    return hasher.hexdigest()
+
+
+def rechunk_ours(src: str, order: str, memory: int | str = "1GB") -> str:
+    importlib.import_module("zarr")
+    from shardpipe import ZarrSink, rechunk  # noqa: F401
+
+    with timed():
+        rechunk(src, OUTPUT, shuffle=True, memory=memory)
+    return digest_output()
+
+
+def rechunk_plain(src: str, order: str) -> str:
+    """Each output chunk gathers its rows from the source. It syncs nothing."""
+    import zarr
+
+    rows = np.load(order)
+    with timed():
+        source, target = zarr.open_group(src, mode="r"), zarr.open_group(str(OUTPUT), mode="w")
+        for name, array in source.arrays():
+            chunks = (CHUNK_ROWS, *array.shape[1:])
+            copy = target.create_dataset(
+                name, shape=array.shape, chunks=chunks, dtype=array.dtype, compressor=lz4(1)
+            )
+            for start in range(0, len(rows), CHUNK_ROWS):
+                wanted = rows[start : start + CHUNK_ROWS]
+                copy[start : start + CHUNK_ROWS] = array.get_orthogonal_selection(wanted)
+    return digest_output()
+
+
+def rechunk_floor(src: str, order: str) -> str:
+    """Two threads decode a whole array into memory, then gather, encode and write; one sync."""
+    rows, codec = np.load(order), lz4(1)
+
+    def copy(name: str, threads: ThreadPoolExecutor) -> None:
+        document = json.loads(Path(src, name, ".zarray").read_text())
+        size, suffix = document["chunks"][0], ".0" * (len(document["shape"]) - 1)
+        data = np.empty(document["shape"], document["dtype"])
+
+        def read(chunk: int) -> None:
+            encoded = Path(src, name, f"{chunk}{suffix}").read_bytes()
+            codec.decode(encoded, data[chunk * size : (chunk + 1) * size])
+
+        def write(chunk: int) -> None:
+            gathered = data[rows[chunk * CHUNK_ROWS : (chunk + 1) * CHUNK_ROWS]]
+            (OUTPUT / name / f"{chunk}{suffix}").write_bytes(codec.encode(gathered))
+
+        (OUTPUT / name).mkdir(parents=True)
+        list(threads.map(read, range(len(rows) // size)))
+        list(threads.map(write, range(len(rows) // CHUNK_ROWS)))
+        document["chunks"][0], document["compressor"] = CHUNK_ROWS, codec.get_config()
+        (OUTPUT / name / ".zarray").write_text(json.dumps(document))
+
+    with timed(), ThreadPoolExecutor(2) as threads:
+        for name in ARRAYS:
+            copy(name, threads)
+        shutil.copy(Path(src, ".zgroup"), OUTPUT)
+        os.sync()
+    return digest_output()
+
+
+def read_all(read: Callable[[list[int]], Any], chunks: int, batch: int = 8) -> str:
+    """Time the same random chunks for all, `batch` to a call, and digest them in a second pass."""
+    wanted = np.random.default_rng(0).integers(0, chunks, READS).reshape(-1, batch).tolist()
+    with timed():
+        for numbers in wanted:
+            read(numbers)
+    hasher = xxhash.xxh3_64()
+    for numbers in wanted:
+        for chunk in read(numbers):
+            hasher.update(np.asarray(chunk).tobytes())
+    return hasher.hexdigest()
+
+
+def rows_of(chunk: int) -> slice:
+    return slice(chunk * CHUNK_ROWS, (chunk + 1) * CHUNK_ROWS)
+
+
+def read_ours(path: str, chunks: int) -> str:
+    """Every chunk's checksum is checked too."""
+    import shardpipe as sp
+
+    reader = sp.ZarrReader(path, chunks=True)
+    return read_all(lambda numbers: [x["rgb"] for x in reader.__getitems__(numbers)], chunks)
+
+
+def read_zarr(path: str, chunks: int) -> str:
+    import zarr
+
+    array = zarr.open_group(path, mode="r")["rgb"]
+    return read_all(lambda numbers: [array[rows_of(chunk)] for chunk in numbers], chunks)
+
+
+def read_tensorstore(path: str, chunks: int) -> str:
+    """All reads of a batch are in flight at once, and so use both cores."""
+    import tensorstore
+
+    spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": f"{path}/rgb"}}
+    array = tensorstore.open(spec, read=True).result()
+
+    def read(numbers: list[int]) -> list[Any]:
+        reads = [array[rows_of(chunk)].read() for chunk in numbers]
+        return [future.result() for future in reads]
+
+    return read_all(read, chunks)
+
+
+def read_floor(path: str, chunks: int) -> str:
+    decode, files = lz4(1).decode, Path(path, "rgb")
+
+    def read(numbers: list[int]) -> list[Any]:
+        encoded = ((files / f"{chunk}.0.0.0.0").read_bytes() for chunk in numbers)
+        return [np.frombuffer(decode(data), "u1") for data in encoded]
+
+    return read_all(read, chunks)
+
+
+def rechunk_case(name: str, rows: int, chunk_rows: int, contenders: list[Contender]) -> Case:
+    import shardpipe as sp
+
+    np.save(order := WORK / f"order-{rows}.npy", sp.permuted_order(rows))
+    arguments = {"src": make_group(rows, chunk_rows), "order": str(order)}
+    return Case(name, rows, "rows", contenders, arguments)
+
+
+def check_memory(name: str) -> None:
+    stem = "".join(char if char.isalnum() else "-" for char in name)
+    result = json.loads((WORK / "results" / f"{stem}.json").read_text())
+    if (peak := result["contenders"][0]["peak_bytes"]) > 1.5 * MEMORY:
+        sys.exit(f"{name}: the peak of {peak / 1e6:.0f} MB is over 1.5 times the budget")
+
+
+def cases(options: argparse.Namespace) -> Iterator[Case]:
+    import shardpipe as sp
+
+    rows = max(round(40 * options.scale), 1) * 100
+    zarr2 = harness.peer_python("zarr2", "zarr==2.18.*", "numcodecs<0.16", "xxhash")
+    floor = Contender("floor, all in memory", rechunk_floor)
+    for chunk_rows in (100, 1):
+        if options.only in (name := f"rechunk --shuffle, source chunks of {chunk_rows}"):
+            plain = Contender("plain script, zarr 2.18", rechunk_plain, python=zarr2)
+            ours = Contender("shardpipe", rechunk_ours)
+            yield rechunk_case(name, rows, chunk_rows, [ours, plain, floor])
+
+    if options.only in (name := "rechunk --shuffle --memory 256MB"):
+        ours = Contender("shardpipe", rechunk_ours, {"memory": MEMORY})
+        yield rechunk_case(name, 2 * rows, 100, [ours, floor])
+        check_memory(name)
+
+    if options.only in (name := "random zarr chunks of 0.6 MB"):
+        if not (path := WORK / f"chunks-{rows}.zarr").exists():
+            sp.rechunk(make_group(rows, 100, {"rgb": ((1, 3, 224, 224), "u1")}), path)
+        tensorstore = harness.peer_python("tensorstore", "tensorstore", "xxhash")
+        contenders = [
+            Contender("shardpipe", read_ours),
+            Contender("tensorstore", read_tensorstore, python=tensorstore),
+            Contender("zarr-python 3", read_zarr),
+            Contender("zarr-python 2.18", read_zarr, python=zarr2),
+            Contender("floor, direct decode", read_floor),
+        ]
+        arguments = {"path": str(path), "chunks": rows // CHUNK_ROWS}
+        yield Case(name, READS, "chunks", contenders, arguments)
+
+
+if __name__ == "__main__":
+    harness.main(cases)
