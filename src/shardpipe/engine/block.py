@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -106,7 +107,12 @@ class Block:
         return Block(columns, origins)
 
     def where(self, keep: NDArray[np.bool_]) -> Block:
-        return self if keep.all() else self.take(np.flatnonzero(keep))
+        if keep.all():
+            return self
+        indices = np.flatnonzero(keep)
+        if isinstance(self.data, list):
+            return Block(list(compress(self.data, keep.tobytes())), self.origins.take(indices))
+        return self.take(indices)
 
     def _not_a_dict(self, index: int, record: object) -> SchemaError:
         return SchemaError(

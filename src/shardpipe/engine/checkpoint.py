@@ -31,8 +31,8 @@ class Checkpoint:
     position: Position
     is_common: bool = False
     """All ranks are at this same position of an indexed stream."""
-    evening: Any = None
-    """How far the ranks' vote has got, where that matters."""
+    is_repeating: bool = False
+    """The rank has run out, and is going round again until the others have too."""
 
 
 class Checkpoints:
@@ -59,7 +59,7 @@ class Checkpoints:
             ],
             "tail": checkpoint.tail,
             "at": checkpoint.position,
-            "evening": checkpoint.evening,
+            "repeating": checkpoint.is_repeating,
         }
         return {
             "version": VERSION,
@@ -80,8 +80,8 @@ class Checkpoints:
         position = Position(*saved["at"])
         if then != share or saved["tail"] != tail:
             position = self._moved(position, then, share, is_common, saved["tail"])
-            saved["evening"] = None
-        return Checkpoint(state["epoch"], share, tail, position, is_common, saved["evening"])
+            is_common = isinstance(self._graph, IndexedNode) and share.workers == 1
+        return Checkpoint(state["epoch"], share, tail, position, is_common, saved["repeating"])
 
     def _check_origin(self, state: Mapping[str, Any]) -> None:
         needed = {"version", "graph", "data", "epoch"}
@@ -107,7 +107,7 @@ class Checkpoints:
             return position
         is_dealt_in_turn = isinstance(graph, IndexedNode) and graph.stream.locality is None
         if is_dealt_in_turn and is_common and now.workers == 1 and position.state:
-            base = position.state["base"] + position.state["steps"] * then.world
+            base = position.state["base"] + position.steps * then.world
             return Position({"base": base, "steps": 0})
         if then == now:
             raise StateError(f"this state was saved with tail={tail!r}. Pass that again.")

@@ -17,7 +17,7 @@ from shardpipe.engine.plan import attach
 from shardpipe.engine.processes import ProcessPool
 from shardpipe.engine.progress import ProgressBar
 from shardpipe.engine.report import Report
-from shardpipe.engine.sink import Draft, FinishedShard, Sink
+from shardpipe.engine.sink import Draft, FinishedShard
 from shardpipe.engine.threads import reading_inside_engine
 from shardpipe.engine.workspace import Workspace
 from shardpipe.engine.writers import ShardWriters

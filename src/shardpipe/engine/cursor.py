@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -14,6 +15,7 @@ from shardpipe.engine.node import Context, Node, Runner
 from shardpipe.engine.ranks import Sharding, process_group_rank
 from shardpipe.engine.reading import Position, Reading, report_tail
 from shardpipe.engine.share import Share
+from shardpipe.errors import ShardpipeWarning
 
 
 class Cursor:
@@ -21,6 +23,9 @@ class Cursor:
         self.graph, self.sharding = graph, sharding
         self.epoch = SharedEpoch(epoch)
         self.reading: Reading | None = None
+        self.is_voted_on = False
+        """A vote between the ranks covers this cursor's passes."""
+        self._start: Checkpoint | None = None
         self._loaded: Mapping[str, Any] | None = None
         self._checkpoints: Checkpoints | None = None
         self._parent_rank: tuple[int, int] | None = None
@@ -57,7 +62,7 @@ class Cursor:
         return Checkpoint(epoch, share, self.tail, Position(), self._is_in_step(share))
 
     def begin(self, runner: Runner) -> Reading:
-        start = self.upcoming()
+        start = self._start = self.upcoming()
         self._loaded = None
         self.checkpoints  # noqa: B018 (its fingerprint must precede any call of a stage)
         context = Context(runner, start.epoch, start.share, tail=start.tail)
@@ -67,18 +72,31 @@ class Cursor:
             dropped = self.graph.tail_rows(start.share.world, base)
             self.reading.report.notes.update({"tail_dropped": dropped} if dropped else {})
             report_tail(dropped, len(self.graph.stream.rows), "rows")
+        self._warn_if_uneven(start.share)
         return self.reading
 
     def current(self) -> Checkpoint:
-        if self.reading is None:
+        if self.reading is None or self._start is None:
             return self.upcoming()
-        context = self.reading.context
         self.reading.make_durable()
-        is_common = self._is_in_step(context.share) and (
-            context.share.world == 1 or not self.reading.report.rejected.keys() - {"drop_last"}
+        start, position = self._start, self.reading.position()
+        # A rank that skipped a wholly rejected batch is further on than the others.
+        is_common = start.is_common and (
+            start.share.world == 1
+            or position.steps == start.position.steps + self.reading.delivered
         )
-        position = self.reading.position()
-        return Checkpoint(context.epoch, context.share, context.tail, position, is_common)
+        return Checkpoint(start.epoch, start.share, start.tail, position, is_common)
+
+    def _warn_if_uneven(self, share: Share) -> None:
+        is_covered = self.is_voted_on or isinstance(self.graph, IndexedNode)
+        if share.world > 1 and self.sharding.tail != "keep" and not is_covered and not share.worker:
+            warnings.warn(
+                "ranks may get different numbers of records from this pipe, which hangs training. "
+                "Use sp.Loader(pipe) or sp.even(loader) after init_process_group(), or say that "
+                'unequal steps are fine with pipe.shard(tail="keep").',
+                ShardpipeWarning,
+                stacklevel=4,
+            )
 
     def _is_in_step(self, share: Share) -> bool:
         return isinstance(self.graph, IndexedNode) and share.workers == 1

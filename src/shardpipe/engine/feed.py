@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
 from typing import Any
 
@@ -56,7 +55,9 @@ class Feed:
     def peek(self, rows: int) -> Block:
         """The first `rows` unused records."""
         parts, start = [], self._used
-        for _, block in itertools.takewhile(lambda _: rows > 0, self._held):
+        for _, block in self._held:
+            if not rows:
+                break
             parts.append(block.slice(start, min(start + rows, len(block))))
             rows, start = rows - len(parts[-1]), 0
         return Block.concat(parts)

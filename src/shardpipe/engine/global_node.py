@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,8 +78,8 @@ class GlobalNode(Node):
         upstream = context.for_input(share=WHOLE, split_seed=None)
         is_restored = log.restore(*at["keys"])
         steps = self.keyed_upstream.run(upstream, at["input"] if is_restored else None)
-        try:
-            context.runner.before_checkpoint.append(log.sync)
+        context.runner.before_checkpoint.append(log.sync)
+        with contextlib.closing(steps):
             for step in itertools.islice(steps, 0 if is_restored else at["steps"]):
                 if isinstance(step.block, KeyedBlock):
                     log.add(step.block.keys)
@@ -94,8 +95,8 @@ class GlobalNode(Node):
                 yield keep_stride(judged._replace(state=at), context.share, first)
                 if at["kept"] == self.stage.limit:
                     break
-        finally:
-            steps.close()
+        log.finish()
+        context.runner.before_checkpoint.remove(log.sync)
 
     def _key_log(self, context: Context) -> KeyLog:
         if context.scratch is not None and self.stage.keyed:

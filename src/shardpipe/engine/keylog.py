@@ -64,6 +64,11 @@ class KeyLog:
             self._write(self._path)
         sync_path(self._path)
 
+    def finish(self) -> None:
+        """No more keys will come: complete the file if it was begun."""
+        if self._path:
+            self.sync()
+
     def _insert(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
         is_new = self._keys.insert(np.ascontiguousarray(keys).reshape(-1))
         self.count += int(is_new.sum())

@@ -19,9 +19,10 @@ class Ledger:
         self._strict = strict
         self.report = Report.from_counts(committed["report"]) if committed else Report()
         self.report.resumed_at = self.report.written
-        self._rejects = AppendFile(scratch / "rejects.jsonl", committed and committed["rejects"])
+        files = committed or {}
+        self._rejects = AppendFile(scratch / "rejects.jsonl", files.get("rejects"))
         try:
-            self._shards = AppendFile(scratch / "shards.jsonl", committed and committed["shards"])
+            self._shards = AppendFile(scratch / "shards.jsonl", files.get("shards"))
         except BaseException:
             self._rejects.close()
             raise

@@ -90,7 +90,7 @@ class Origins:
 
     def __getitem__(self, index: int) -> Origin:
         place, row, item = self._table[index].tolist()
-        origin = self._places[place].origin(row)
+        origin: Origin = self._places[place].origin(row)
         return replace(origin, item=item - 1) if 0 < item < _NESTED else origin
 
     def __iter__(self) -> Iterator[Origin]:
@@ -102,7 +102,9 @@ class Origins:
         return f"the {len(self)} records from {self[0]} to {self[-1]}"
 
     def take(self, indices: Indices | Sequence[int] | slice) -> Origins:
-        return Origins(self._places, self._table[indices])
+        if isinstance(indices, slice):
+            return Origins(self._places, self._table[indices])
+        return Origins(self._places, self._table.take(np.asarray(indices, np.int64), axis=0))
 
     def items(self, parents: Sequence[int] | Indices, numbers: Sequence[int] | Indices) -> Origins:
         """Origins for records made from others: item `numbers[i]` of record `parents[i]`."""

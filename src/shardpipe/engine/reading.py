@@ -7,9 +7,10 @@ import itertools
 import logging
 import operator
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
+from shardpipe.engine.block import Block
 from shardpipe.engine.indexed import IndexedNode
 from shardpipe.engine.node import Context, Node, State, Step, Steps
 from shardpipe.engine.report import Report
@@ -29,6 +30,11 @@ class Position(NamedTuple):
     state: State = None
     taken: int = 0
 
+    @property
+    def steps(self) -> int:
+        """In an indexed stream, how many of this consumer's batches are behind it."""
+        return int(self.state["steps"]) if self.state else 0
+
 
 class Reading:
     """The position and the report of a pass. Both cost nothing a record."""
@@ -42,10 +48,12 @@ class Reading:
         self._size = 0
         self._rest: Iterator[Any] = iter(())
 
-    def records(self) -> Generator[Any, None, None]:
-        """Run the graph, ahead on threads if there are workers. Closing this stops them."""
+    def records(
+        self, prepare: Callable[[Block], Block] | None = None
+    ) -> Generator[Any, None, None]:
+        """Run the graph and `prepare`, ahead on threads if there are workers, until closed."""
         runner, skip = self.context.runner, self._resting.taken
-        steps = self._steps()
+        steps = self._steps(prepare)
         if runner.workers:
             steps = _prefetched(steps, runner.budget)
         with contextlib.closing(steps):
@@ -63,8 +71,14 @@ class Reading:
                 skip = 0
                 yield from self._rest
 
-    def _steps(self) -> Steps:
-        yield from self.graph.run(self.context, self._before)
+    def _steps(self, prepare: Callable[[Block], Block] | None) -> Steps:
+        with contextlib.closing(self.graph.run(self.context, self._before)) as steps:
+            for step in steps:
+                yield step._replace(block=prepare(step.block)) if prepare else step
+
+    @property
+    def delivered(self) -> int:
+        return self.report.written - operator.length_hint(self._rest)
 
     def position(self) -> Position:
         if not (left := operator.length_hint(self._rest)):

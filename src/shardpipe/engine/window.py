@@ -12,6 +12,7 @@ from shardpipe.engine.feed import Feed
 from shardpipe.engine.node import Context, Node, State, Step, Steps
 from shardpipe.engine.share import Share
 from shardpipe.engine.stage import StageContext, WindowStage
+from shardpipe.engine.tally import Count
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class WindowNode(Node):
                     memo = yield from self._drain(feed, memo, blocks_done, context.epoch)
                     blocks_done = 0
                 else:
-                    yield Step(EMPTY, _state(feed, memo), feed.tally())
+                    idle = Count(self.stage_label, self.stage.kind)  # holds its place in the report
+                    yield Step(EMPTY, _state(feed, memo), (*feed.tally(), idle))
 
     def _drain(self, feed: Feed, memo: Any, blocks_done: int, epoch: int) -> Any:
         """Yield the steps of one window, and return the memo for the next."""
@@ -48,6 +50,8 @@ class WindowNode(Node):
         window = feed.peek(feed.rows)
         with context.blaming(window.origins):
             output, used, next_memo = self.stage.drain(window, memo, feed.ended, context)
+            if feed.ended and used != len(window):
+                raise ValueError(f"it used {used} of its last {len(window)} records, not all")
         context.count.rows_in, context.count.rows_out = used, len(output)
         # As many blocks go out as came in, so that later stages still run in parallel.
         size = self.stage.block_rows or max(1, -(-len(output) // feed.blocks))

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import pickle
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, IterDataPipe
 
 from shardpipe.engine.cursor import Cursor
 from shardpipe.engine.identity import describe_inputs, describe_stages, fingerprint, parts_of
@@ -24,7 +23,7 @@ from shardpipe.engine.share import Share
 from shardpipe.engine.sink import Sink
 from shardpipe.engine.stage import Stage
 from shardpipe.engine.threads import nesting
-from shardpipe.errors import ShardpipeWarning
+from shardpipe.streams.datapipe import PipeDataPipe
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -74,25 +73,14 @@ class BasePipe(IterableDataset[Any]):
         """This rank's and this worker's records, computed on the calling thread."""
         if nesting.inside_engine:
             return Reading(self.graph, Context(Runner(), self.epoch), Position()).records()
-        reading = self._cursor.begin(Runner())
-        share = reading.context.share
-        may_hang = self.sharding.tail != "keep" and not isinstance(self.graph, IndexedNode)
-        if may_hang and share.world > 1 and not share.worker:
-            warnings.warn(
-                "ranks may get different numbers of records from this pipe, which hangs "
-                "training. Use sp.Loader(pipe) or sp.even(loader), or say that unequal steps are "
-                'fine with pipe.shard(tail="keep").',
-                ShardpipeWarning,
-                stacklevel=2,
-            )
-        return reading.records()
+        return self._cursor.begin(Runner()).records()
 
     def __len__(self) -> int:
         """This rank's steps in an epoch of an indexed stream, if no record is rejected."""
         if not isinstance(self.graph, IndexedNode):
             raise TypeError("only a reader's stream, with map and batch alone, has a length")
         share = self._cursor.share
-        return len(self.graph.batches_of(Share(share.rank, share.world), self.sharding.tail))
+        return len(self.graph.batches_of(Share(share.rank, share.world), self._cursor.tail))
 
     def __bool__(self) -> bool:
         return True
@@ -121,6 +109,10 @@ class BasePipe(IterableDataset[Any]):
         share = Share(0, world or self._cursor.share.world, 0, max(workers, 1))
         print(plan := "\n".join(self.graph.explain(share)))
         return plan
+
+    def to_datapipe(self) -> IterDataPipe[Any]:
+        """This pipe as a torch `IterDataPipe`. It shards itself: add no `sharding_filter`."""
+        return PipeDataPipe(self)
 
     def __fingerprint__(self) -> str:
         return fingerprint({**describe_stages(self.graph), **describe_inputs(self.graph)})

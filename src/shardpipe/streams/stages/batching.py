@@ -68,7 +68,7 @@ def _collate_column(
         rows = column.values.reshape(len(column), column.offsets[1])
         return [torch.from_numpy(rows[start:stop].astype(np.int64)) for start, stop in spans]
     if isinstance(column, torch.Tensor):
-        return column.split([stop - start for start, stop in spans])
+        return list(column.split([stop - start for start, stop in spans]))
     return _collate_spans(collate, column_values(column), spans, block, context)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from shardpipe.errors import Reject
 
 BATCH_FORMATS = ("records", "columns", "arrow")
 
-_MOST_UNWEIGHED = 128
+_MOST_UNWEIGHED = 256
 
 
 class EachRecord(RecordStage):
@@ -39,8 +40,7 @@ class EachRecord(RecordStage):
         while done < len(records):
             before = len(outputs)
             try:
-                # `extend` keeps what it got before an exception, which tells the culprit.
-                outputs.extend(function(record) for record in records[done : done + run])
+                _call_each(function, records[done : done + run], outputs)
                 done += len(outputs) - before
             except Exception as error:
                 done += len(outputs) - before
@@ -58,6 +58,14 @@ class EachRecord(RecordStage):
                     origins = origins.take(np.delete(np.arange(done - start), rejected))
                 yield Block(outputs, origins)
                 outputs, rejected, start, size = [], [], done, 0
+
+
+def _call_each(function: Callable[[Any], Any], records: list[Any], results: list[Any]) -> None:
+    """Append each result. Those before an exception stay, which tells the record that raised."""
+    expected = len(results) + len(records)
+    results.extend(map(function, records))
+    if len(results) < expected:
+        raise RuntimeError("the function raised StopIteration")
 
 
 def _reject_or_fail(error: Exception, block: Block, index: int, context: StageContext) -> None:
@@ -103,17 +111,17 @@ class Filter(RecordStage):
         return _named("filter", self.predicate)
 
     def apply(self, block: Block, context: StageContext) -> Iterator[Block]:
-        records, predicate = iter(block.records()), self.predicate
-        verdicts: list[bool] = []
+        records = block.records()
+        verdicts: list[object] = []
         rejected: list[int] = []
         while len(verdicts) < len(block):
             try:
-                verdicts.extend(not predicate(record) for record in records)
+                _call_each(self.predicate, records[len(verdicts) :], verdicts)
             except Exception as error:
                 _reject_or_fail(error, block, len(verdicts), context)
                 rejected.append(len(verdicts))
-                verdicts.append(False)
-        skip = np.array(verdicts, bool)
+                verdicts.append(True)
+        skip = np.frombuffer(bytearray(map(operator.not_, verdicts)), bool)
         context.drop(block.origins.take(np.flatnonzero(skip)), self.reason, bad=False)
         skip[rejected] = True
         yield block.where(~skip)
