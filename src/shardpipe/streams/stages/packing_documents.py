@@ -60,7 +60,7 @@ class PackDocuments(WindowStage):
 
         # Padding counts its positions from 0, so that a model takes it for one more document.
         past_end = np.arange(self.size) - filled[:, None]
-        fields = {
+        fields: dict[str, tuple[Any, Any]] = {
             IDS: (ids.values, self.pad_id),
             LABELS: (labels.values, IGNORED),
             "position_ids": (places(ids.lengths), past_end),

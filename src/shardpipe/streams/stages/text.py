@@ -112,11 +112,10 @@ def on_texts(
     except InputError:  # rare, so the texts are not checked one by one until it happens
         strings = _as_strings(texts)
         values = texts if strings is None else strings.cast(pa.large_binary())
-        numbered = Block(list(enumerate(column_values(values))), block.origins)
-        sound, made = _rendered(numbered, lambda x: text_of({TEXT: x[1]}, TEXT), context)
-        columns = block.take(np.array([number for number, _ in sound.data], np.int64)).columns()
+        undecoded = Block({**block.columns(), TEXT: values}, block.origins)
+        block, made = _rendered(undecoded, lambda record: text_of(record, TEXT), context)
         texts = [text for text, _ in made]
-        return Block({**columns, TEXT: texts}, sound.origins), function(texts)
+        return Block({**block.columns(), TEXT: texts}, block.origins), function(texts)
 
 
 def _as_strings(column: Column | None) -> pa.Array | None:

@@ -1,0 +1,89 @@
+"""`shardpipe tokenize`: text or chats to token shards."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+
+from shardpipe.cli.flags import (
+    Commands,
+    add_command,
+    add_conversion_flags,
+    add_flag,
+    print_report,
+    write_options,
+)
+
+_PASSED_ON = (
+    *("text_col", "max_length", "layout", "batch_size", "level", "max_shards", "clean"),
+    *("parse_special", "chat_template", "labels", "val_fraction", "val_key", "overwrite"),
+)
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "tokenize", "store text or chats as token shards", run)
+    flag = functools.partial(add_flag, parser)
+    switch = functools.partial(flag, action="store_true")
+
+    def number(name: str, default: int | None, meaning: str) -> None:
+        shown = "" if default is None else f" (default: {default})"
+        flag(name, type=int, default=default, metavar="N", help=meaning + shown)
+
+    flag(
+        "--dataset",
+        required=True,
+        help="a Hugging Face dataset, or a file, folder or glob of Parquet, JSON Lines, JSON, "
+        "CSV or text",
+    )
+    flag("--tokenizer", required=True, help="a hub name, a folder or a tokenizer.json")
+    flag("--output-dir", required=True, metavar="OUT", help="the folder of shards")
+    flag("--split", default="train", help="of a Hugging Face dataset (default: train)")
+    flag("--config", metavar="NAME", help="the subset of a Hugging Face dataset")
+    switch("--trust-remote-code", help="let a Hugging Face dataset run its own code")
+    flag("--text-col", metavar="NAME", help="the field to read (default: by the record's fields)")
+    flag(
+        "--text-by",
+        choices=("line", "paragraph", "file"),
+        default="line",
+        help="what a document is in a text file (default: line)",
+    )
+    flag(
+        "--layout",
+        choices=("documents", "padded", "packed"),
+        default="documents",
+        help="a row for each document, the same padded, or rows cut from documents end to end",
+    )
+    number("--max-length", 2048, "tokens in a row at most; 0 keeps documents whole")
+    number("--batch-size", 10_000, "rows in a shard")
+    number("--max-shards", None, "stop after this many shards")
+    number("--level", 3, "the zstd level; 0 writes plain .bin files")
+    flag("--no-clean", dest="clean", action="store_false", help="leave the text as it is")
+    switch("--parse-special", help="give special tokens that a text spells their special ids")
+    switch("--chat-template", help="render chats with the tokenizer's own template")
+    switch("--labels", help="store labels that cover only the assistant's turns")
+    flag("--val-fraction", type=float, default=0.0, metavar="F", help="the share for split val")
+    flag("--val-key", metavar="NAME", help="the field that decides the split (default: the text)")
+    flag("--eos-token", metavar="TOKEN", help="ends each document (default: the tokenizer's)")
+    flag("--pad-token", metavar="TOKEN", help="fills padded rows (default: its PAD, else EOS)")
+    add_conversion_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    import shardpipe as sp
+    from shardpipe.recipes.tokenize import tokenize
+
+    records = sp.read_corpus(
+        args.dataset,
+        field=args.text_col,
+        keep=[args.val_key] if args.val_key else [],
+        split=args.split,
+        config=args.config,
+        trust_remote_code=args.trust_remote_code,
+        text_by=args.text_by,
+    )
+    tokenizer = sp.Tokenizer.from_pretrained(
+        args.tokenizer, eos_token=args.eos_token, pad_token=args.pad_token
+    )
+    settings = {name: getattr(args, name) for name in _PASSED_ON}
+    report = tokenize(records, tokenizer, args.output_dir, **settings, **write_options(args))
+    print_report(report, args)

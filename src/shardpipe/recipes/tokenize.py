@@ -1,0 +1,100 @@
+"""Text or chats to token shards."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import shardpipe as sp
+from shardpipe.arguments import whole_number
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def tokenize(
+    dataset: str | os.PathLike[str] | sp.Pipe,
+    tokenizer: object,
+    output_dir: str | os.PathLike[str],
+    *,
+    text_col: str | None = None,
+    max_length: int = 2048,
+    layout: str = "documents",
+    batch_size: int = 10_000,
+    level: int = 3,
+    max_shards: int | None = None,
+    clean: bool = True,
+    parse_special: bool = False,
+    chat_template: bool = False,
+    labels: bool = False,
+    val_fraction: float = 0.0,
+    val_key: str | None = None,
+    overwrite: bool = False,
+    **options: Unpack[sp.WriteOptions],
+) -> sp.Report:
+    """Do what `shardpipe tokenize` does; the arguments are its flags.
+
+    `dataset` is a pipe of records, or what `read_corpus` takes. `tokenizer` is what
+    `Tokenizer.from_pretrained` takes.
+    """
+    _check_choices(layout, max_length, val_fraction, val_key, chat_template and parse_special)
+    key = val_key or "text"
+    keep = [key] if val_fraction else []
+    if not isinstance(dataset, sp.Pipe):
+        dataset = sp.read_corpus(dataset, field=text_col, keep=keep)
+    loaded = sp.Tokenizer.from_pretrained(tokenizer)
+    if layout == "packed" and not (loaded.closing_ids or chat_template):
+        raise sp.UsageError(
+            f"{loaded.name} names no EOS token, so packed documents would run into each other. "
+            "Name one with --eos-token."
+        )
+    sink = sp.TokenSink(
+        output_dir,
+        loaded,
+        rows_per_shard=whole_number("--batch-size", batch_size),
+        level=level,
+        layout=layout,
+        length=None if layout == "documents" else max_length,
+        split_field="split" if val_fraction else None,
+        overwrite=overwrite,
+    )
+
+    limit = 0 if layout == "packed" else max_length
+    if chat_template:
+        pipe = dataset.tokenize_chat(loaded, limit, field=text_col, labels=labels, keep=keep)
+    else:
+        pipe = dataset.to_text(text_col, labels=labels, keep=keep)
+        pipe = pipe.clean_text() if clean else pipe
+    if val_fraction:
+        pipe = pipe.split_by(key, val_fraction)
+    if not chat_template:
+        pipe = pipe.tokenize(loaded, limit, parse_special=parse_special)
+    if val_fraction:
+        pipe = pipe.select("input_ids", *["labels"] * labels, "split")
+    if layout == "packed":
+        pipe = pipe.pack(max_length)
+    if max_shards is not None:
+        pipe = pipe.take(whole_number("--max-shards", max_shards) * batch_size)
+    options.setdefault("allow_empty", False)
+    return pipe.write(sink, **options)
+
+
+def _check_choices(
+    layout: str, max_length: int, val_fraction: float, val_key: str | None, parses_chats: bool
+) -> None:
+    whole_number(f"--max-length of the {layout} layout", max_length, int(layout != "documents"))
+    if not 0 <= val_fraction < 1:
+        raise sp.UsageError(f"--val-fraction must be at least 0 and below 1, not {val_fraction}")
+    if val_key is not None and not val_fraction:
+        raise sp.UsageError("--val-key does nothing without --val-fraction")
+    if val_fraction and layout == "packed":
+        raise sp.UsageError(
+            "--val-fraction cannot split packed rows, which hold parts of several documents. Use "
+            "--layout documents --max-length 0, and read rows of any length with "
+            "sp.open(OUT, split='train').windows(LENGTH)."
+        )
+    if parses_chats:
+        raise sp.UsageError(
+            "--parse-special does not go with --chat-template, which rejects any chat that "
+            "spells a special token. Leave one of them out."
+        )
