@@ -22,6 +22,7 @@ VARIANTS = {
     "bom.CSV": CLEAN.encode("utf-8-sig"),
     "crlf.csv": CLEAN.replace("\n", "\r\n").replace("\r\ny", "\ny"),
     "cr.csv": CLEAN.replace("\n", "\r"),
+    "excel-mac.csv": CLEAN.replace("\n", "\r").replace("\ry", "\ny"),
     "no-last-newline.csv": CLEAN.rstrip(),
     "semicolons.csv": SEMICOLONS,
     "bars.csv": SEMICOLONS.replace(";", "|"),
@@ -80,7 +81,7 @@ def test_types_convert_only_the_columns_named(tmp_path):
         list(sp.read_csv(path, types={"size": int}))
 
 
-@pytest.mark.parametrize("title", ["Report\n\n", "Report,,\n,,\n", "Report, 2024\n\n"])
+@pytest.mark.parametrize("title", ["Report\n\n", "Report,,\n,,\n", "Report, 2024\n\n", "A,,B\n\n"])
 def test_a_title_is_not_taken_for_the_header(tmp_path, title):
     path = put(tmp_path / "a.csv", title + "a,b,c\n1,2,3\n4,5,6\n")
     with pytest.raises(sp.InputError, match="skip_lines"):

@@ -109,6 +109,11 @@ def test_json_holds_an_array_one_record_or_lines(tmp_path, tiny_pieces):
         list(sp.read_json(nested, field="rows"))
 
 
+@pytest.mark.parametrize("text", ['[{"a": 1},\n {"a": 2}]', '[\r\n {"a": 1},\r\n {"a": 2}\r\n]'])
+def test_an_array_that_is_called_json_lines_gives_its_items(tmp_path, tiny_pieces, text):
+    assert list(sp.read_jsonl(put(tmp_path / "a.jsonl", text))) == [{"a": 1}, {"a": 2}]
+
+
 def test_a_cut_or_oversized_json_file_is_one_reject(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "DECODED_BYTES", 1000)
     put(tmp_path / "a.json", '[{"a": 1},\n {"a"')

@@ -35,6 +35,25 @@ def test_rows_come_by_row_group_and_huge_groups_are_cut(path, monkeypatch, block
     assert [type(block.column("text")) for block in outcome.blocks] == [pa.StringArray] * blocks
 
 
+def test_a_long_repeated_value_does_not_swell_a_block(tmp_path):
+    prompts = pa.DictionaryArray.from_arrays([0] * 400, ["x" * 100_000])
+    pq.write_table(pa.table({"prompt": prompts}), tmp_path / "a.parquet", store_schema=False)
+    blocks = drain(sp.read_parquet(tmp_path)).blocks
+    assert sum(map(len, blocks)) == 400
+    assert max(block.nbytes for block in blocks) < 5e6
+
+
+def test_no_flipped_byte_loses_a_row_uncounted_or_escapes_as_another_error(path):
+    data = path.read_bytes()
+    for at in range(0, len(data), 11):
+        flipped = path.with_name(f"{at}.parquet")
+        flipped.write_bytes(data[:at] + bytes([data[at] ^ 0x15]) + data[at + 1 :])
+        outcome = drain(sp.read_parquet(flipped))
+        assert len(outcome.records) + len(outcome.rejects) == 30 or outcome.rejects == [
+            ("damaged file", 0)
+        ]
+
+
 def test_columns_are_picked_in_the_order_given(path):
     records = list(sp.read_parquet(path, columns=["turns", "text"]))
     assert repr(records) == repr(TABLE.select(["turns", "text"]).to_pylist())
@@ -62,13 +81,16 @@ def test_a_damaged_row_group_rejects_each_of_its_rows(path):
     assert outcome.rejects == [("damaged file", row) for row in range(10, 20)]
 
 
-def test_a_failing_read_inside_arrow_is_not_taken_for_damage(path, monkeypatch):
+@pytest.mark.parametrize(("group", "where"), [(0, "a.parquet"), (1, "a.parquet, row group 1")])
+def test_a_failing_read_inside_arrow_is_not_taken_for_damage(path, monkeypatch, group, where):
+    bad_byte = pq.read_metadata(path).row_group(group).column(0).dictionary_page_offset
+
     class BadSector(io.FileIO):
         def read(self, size=-1):
-            if self.tell() == 4:
+            if self.tell() == bad_byte:
                 raise OSError(errno.EIO, "Input/output error")
             return super().read(size)
 
     monkeypatch.setattr(LocalInput, "open", lambda file: BadSector(file.name))
-    with pytest.raises(sp.StageError, match=r"a.parquet, row group 0.*Input/output error"):
+    with pytest.raises(sp.StageError, match=f"{where}: .*Input/output error"):
         list(sp.read_parquet(path))

@@ -24,10 +24,11 @@ from shardpipe.streams.sources.files import FileFormat, Piece, Unreadable
 from shardpipe.streams.sources.lines import RANGE_BYTES, stream_lines
 
 Converter = Callable[[str], Any]
+_Row = list[str] | Unreadable
 
 _SAMPLE_LINES = 200
 _BLOCK_ROWS = 8192
-_INVALID_BYTE = re.compile("[\udc80-\udcff]")
+_FIRST_LINE_ENDS_IN_CR = re.compile(r"[^\r\n]*\r+[^\r\n]")
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -53,30 +54,31 @@ class Csv(FileFormat):
         delimiter = delimiter or csv_header.guess_delimiter(sample, file.name, self.quoted)
         options = csv_header.reader_options(sample, delimiter, self.quoted)
         reader = csv.reader(itertools.chain(sample, lines), **options)
-        rows = _numbered_rows(reader, place, self.skip_lines, lost)
+        rows = _numbered_rows(reader, place, self.skip_lines)
         names = self.names or _header(rows, csv_header.sample_rows(sample, options), place, lost)
         for name in self.types or ():
             if names and name not in names:
                 raise InputError(f"{file.name} has no column {name!r}. Its columns are {names}.")
         for batch, size in _batches(rows):
             yield _Rows(place, tuple(names), self.types or {}, batch, size)
-            yield from lost
-            lost.clear()
         yield from lost
 
 
 def _text_lines(file: InputFile, encoding: str | None, lost: list[Unreadable]) -> Iterator[str]:
+    newline = None
     for run in stream_lines(file, encoding):
         if isinstance(run, Unreadable):
             lost.append(run)
             yield "\n"  # keeps the later lines' numbers
-        else:
-            yield from io.StringIO(str(run.data, "utf-8", "surrogateescape"), newline="\n")
+            continue
+        text = str(run.data, "utf-8", "surrogateescape")
+        if newline is None:
+            # Excel on older Macs ends rows in CR, and lines within a cell in LF.
+            newline = "" if _FIRST_LINE_ENDS_IN_CR.match(text) else "\n"
+        yield from io.StringIO(text, newline=newline)
 
 
-def _numbered_rows(
-    reader: Any, place: Place, skipped: int, lost: list[Unreadable]
-) -> Iterator[tuple[int, list[str]]]:
+def _numbered_rows(reader: Any, place: Place, skipped: int) -> Iterator[tuple[int, _Row]]:
     """Each row with its first line. Every line of a row that does not parse is lost."""
     while True:
         line = skipped + reader.line_num + 1
@@ -88,7 +90,7 @@ def _numbered_rows(
                 f"in the row that starts on line {line}: {str(error).partition(' - ')[0]}. "
                 "If quotes are plain text in this file, pass quoted=False."
             )
-            lost.append(Unreadable(Origins.at(place, lines), "bad CSV", detail))
+            yield line, Unreadable(Origins.at(place, lines), "bad CSV", detail)
             continue
         if row is None:
             return
@@ -97,24 +99,31 @@ def _numbered_rows(
 
 
 def _header(
-    rows: Iterator[tuple[int, list[str]]],
-    sample: list[list[str]],
-    place: Place,
-    lost: list[Unreadable],
+    rows: Iterator[tuple[int, _Row]], sample: list[list[str]], place: Place, lost: list[Unreadable]
 ) -> list[str]:
-    line, header = next((it for it in rows if any(map(str.strip, it[1]))), (0, []))
-    if lost and lost[0].origins.rows[0] < line:
-        raise Reject(lost[0].reason, f"its header cannot be read: {lost[0].detail}")
-    if _INVALID_BYTE.search("".join(header)):
-        raise bad_encoding()
-    return csv_header.column_names(header, sample[1:], place.origin(line))
+    for line, row in rows:
+        if lost and lost[0].origins.rows[0] < line:
+            row = lost[0]
+        if isinstance(row, Unreadable):
+            raise Reject(row.reason, f"its header cannot be read: {row.detail}")
+        if any(map(str.strip, row)):
+            _check_encoding(row)
+            return csv_header.column_names(row, sample[1:], place.origin(line))
+    return []
 
 
-def _batches(rows: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[dict[int, list[str]], int]]:
+def _check_encoding(row: list[str]) -> None:
+    try:
+        "".join(row).encode()
+    except UnicodeEncodeError:
+        raise bad_encoding() from None
+
+
+def _batches(rows: Iterator[tuple[int, _Row]]) -> Iterator[tuple[dict[int, _Row], int]]:
     batch, size = {}, 0
     for line, row in rows:
         batch[line] = row
-        size += sum(map(len, row)) + len(row)
+        size += sum(map(len, row)) + len(row) if isinstance(row, list) else 0
         if size >= RANGE_BYTES or len(batch) == _BLOCK_ROWS:
             yield batch, size
             batch, size = {}, 0
@@ -126,20 +135,22 @@ class _Rows(Piece):
     place: Place
     names: tuple[str, ...]
     types: Mapping[str, Converter]
-    rows: dict[int, list[str]] = field(repr=False)
+    rows: dict[int, _Row] = field(repr=False)
     nbytes: int
 
     def load(self, context: StageContext) -> Block:
         named = {name: at for at, name in enumerate(self.names) if name}
         kept = {}
         for line, row in self.rows.items():
-            if len(row) > 1 and not any(row):
+            if isinstance(row, Unreadable):
+                row.load(context)
+            elif len(row) > 1 and not any(row):
                 context.drop(Origins.at(self.place, [line]), "empty row", bad=False)
-                continue
-            try:
-                kept[line] = self._checked(row, named)
-            except Reject as reject:
-                context.drop(Origins.at(self.place, [line]), reject.reason, reject.detail)
+            else:
+                try:
+                    kept[line] = self._checked(row, named)
+                except Reject as reject:
+                    context.drop(Origins.at(self.place, [line]), reject.reason, reject.detail)
         columns = {name: [row[at] for row in kept.values()] for name, at in named.items()}
         texts = {it: pa.array(columns[it], pa.string()) for it in columns if it not in self.types}
         return Block({**columns, **texts}, Origins.at(self.place, list(kept)))
@@ -151,10 +162,7 @@ class _Rows(Piece):
             if stray or len(row) <= max(named.values()):
                 detail = f"it has {len(row)} cells, and the header names {len(named)} columns."
                 raise Reject("ragged row", detail)
-        try:
-            "".join(row).encode()
-        except UnicodeEncodeError:
-            raise bad_encoding() from None
+        _check_encoding(row)
         values: list[Any] = row.copy()
         for name, convert in self.types.items():
             values[named[name]] = _converted(row[named[name]], convert, name)

@@ -57,12 +57,17 @@ def _outgrows_first_row(rows: list[list[str]]) -> bool:
 
 
 def column_names(header: Sequence[str], sample: list[list[str]], where: object) -> list[str]:
-    """The header's names. Columns with neither a name nor a value are called ""."""
+    """The header's names. `sample` is the rows below; a column with no name and no value is ""."""
     names = [name.strip() for name in header]
     unnamed = [at for at, name in enumerate(names) if not name]
     filled = [at for at in unnamed if any(at < len(row) and row[at] for row in sample)]
-    if len(names) - len(unnamed) == 1 and len(filled) > 1:
-        raise InputError(f"{where} looks like a title, not a header. Skip it with skip_lines=.")
+    first_named = next((at for at, name in enumerate(names) if name), 0)
+    below = sample[0] if sample else []
+    if any(first_named < at < len(below) and below[at] for at in unnamed):
+        raise InputError(
+            f"{where} leaves a column unnamed, like a title or the top of a two-row header. "
+            "Pass skip_lines= to skip it, and names= if no header follows."
+        )
     for at in filled:
         names[at] = f"column_{at}"
     for name, count in Counter(filter(None, names)).items():

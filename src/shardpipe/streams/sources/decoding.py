@@ -27,7 +27,7 @@ _MARKS = (
 _KEEP_INVALID = "shardpipe.keep_invalid"
 
 # A lone surrogate is invalid in UTF-8 too, so only the record that holds it is rejected.
-codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", error.end))
 
 
 def known_encoding(encoding: str | None) -> str | None:
@@ -108,7 +108,7 @@ def _encoding_of(head: bytes, chosen: str | None) -> str:
         return str(chosen)
     # Without a mark, UTF-16 shows in the zero that goes with each ASCII character.
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8 + 4 * min(even, odd):
+    if max(even, odd) > max(len(head) // 8, 1) + 4 * min(even, odd):
         return "utf-16-be" if even > odd else "utf-16-le"
     return f"{chosen}-le" if chosen else "utf-8"
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from shardpipe.engine.block import EMPTY, Block
+from shardpipe.engine.block import BLOCK_BYTES, EMPTY, Block
 from shardpipe.engine.origins import Origins, Place
 from shardpipe.engine.source import Source
 from shardpipe.engine.stage import StageContext
@@ -94,7 +94,7 @@ class FileSource(Source):
 
     @property
     def seekable(self) -> bool:
-        return all(split.part is not None for split in self.splits())
+        return all(it.part is not None or it.file.size() <= BLOCK_BYTES for it in self.splits())
 
     def splits(self) -> list[Split]:
         files = self._files.items()

@@ -27,6 +27,7 @@ from shardpipe.streams.sources.lines import ByteRange, LineFormat, Lines
 _BLANK = b" \t\r"
 _BLOCK_ROWS = 4096
 _SNIFFED_BYTES = 16 * 2**20
+_OPENING_LINE = re.compile(rb"(?:[\[{]|\[ *\{(?:[^\n]*,)?)[ \t\r]*\n")
 _SECOND_OBJECT = re.compile(rb"\}[ \t\r]*\n\s*\{")
 
 
@@ -45,7 +46,18 @@ def parse_json(data: bytes) -> Any:
 
 @dataclass(frozen=True)
 class JsonLines(LineFormat):
+    """A value on each line. Some files called .jsonl are one indented value."""
+
     suffixes = (".jsonl", ".ndjson", ".jsonlines")
+
+    def parts(self, file: InputFile) -> Sequence[ByteRange | None]:
+        parts = super().parts(file)
+        return (None,) if len(parts) > 1 and _holds_one_value(file, self.encoding) else parts
+
+    def pieces(self, file: InputFile, part: ByteRange | None) -> Iterable[Piece]:
+        if part is None and _holds_one_value(file, self.encoding):
+            return Json(encoding=self.encoding).pieces(file, None)
+        return super().pieces(file, part)
 
     def parse(self, lines: Lines, context: StageContext) -> Block:
         block = parse_as_columns(lines)
@@ -80,7 +92,7 @@ def parse_as_columns(lines: Lines) -> Block | None:
 
 def _column(values: bytes | tuple[NDArray[Any], ...]) -> Column:
     if isinstance(values, bytes):
-        return json.loads(f"[{values.decode()}]")
+        return list(json.loads(f"[{values.decode()}]"))
     is_valid, offsets, text = values
     validity = None if is_valid.all() else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
     buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(text)]
@@ -106,17 +118,7 @@ class Json(FileFormat):
         return self._document(file)
 
     def _has_lines(self, file: InputFile) -> bool:
-        """Whether the first line is an object, and the next one starts another."""
-        if self.field is not None:
-            return False
-        head = b""
-        with contextlib.suppress(Reject):  # the reading proper reports it
-            for chunk in utf8_chunks(file, self.encoding):
-                head = (head + chunk).lstrip()
-                if len(head) > _SNIFFED_BYTES or head[:1] == b"[" or b"\n" in head.rstrip():
-                    break
-        first_line = head.partition(b"\n")[0].rstrip()
-        return head[:1] == b"{" and bool(_SECOND_OBJECT.match(head, len(first_line) - 1))
+        return self.field is None and _holds_lines(file, self.encoding)
 
     def _document(self, file: InputFile) -> Iterator[Piece]:
         data = whole_text(file, self.encoding, limits.DECODED_BYTES, "Save it as JSON Lines.")
@@ -135,3 +137,26 @@ class Json(FileFormat):
             return value[self.field]
         found = f"Its fields are {list(value)!s:.200}" if isinstance(value, dict) else "It has none"
         raise InputError(f"{file.name} has no field {self.field!r}. {found}.")
+
+
+def _holds_lines(file: InputFile, encoding: str | None) -> bool:
+    """Whether the first line is an object, and the next one starts another."""
+    head = _head(file, encoding)
+    first_line = head.partition(b"\n")[0].rstrip()
+    return head[:1] == b"{" and bool(_SECOND_OBJECT.match(head, len(first_line) - 1))
+
+
+def _holds_one_value(file: InputFile, encoding: str | None) -> bool:
+    """Whether the first line opens a value that is laid out over many."""
+    return bool(_OPENING_LINE.match(_head(file, encoding)))
+
+
+def _head(file: InputFile, encoding: str | None) -> bytes:
+    """The text from its first line into its second, within reason."""
+    head, size = b"", 0
+    with contextlib.suppress(Reject):  # the reading proper reports it
+        for chunk in utf8_chunks(file, encoding):
+            head, size = (head + chunk).lstrip(), size + len(chunk)
+            if size > _SNIFFED_BYTES or b"\n" in head.rstrip():
+                break
+    return head

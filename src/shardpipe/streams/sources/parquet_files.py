@@ -30,6 +30,7 @@ from shardpipe.streams.sources.files import (
 _WHOLE_GROUP_BYTES = 32 * 2**20
 _BLOCK_ROWS = 2**16
 _BUFFER_BYTES = 2**20
+_SAMPLED_ROWS = 16
 _LISTED_ROWS = 2**22
 
 
@@ -47,7 +48,7 @@ class Parquet(FileFormat):
             return (Unreadable.file(file, reject),)
 
     def pieces(self, file: InputFile, part: RowGroup | Unreadable) -> Iterable[Piece]:
-        return part.stream() if isinstance(part, RowGroup) and part.is_huge else (part,)
+        return part.pieces() if isinstance(part, RowGroup) else (part,)
 
     def _row_groups(self, file: InputFile) -> Iterator[RowGroup]:
         version = file.version()
@@ -57,10 +58,21 @@ class Parquet(FileFormat):
         for number in range(footer.num_row_groups):
             group = footer.row_group(number)
             if rows := range(start, start + group.num_rows):
-                yield RowGroup(file, version, self.columns, number, rows, group.total_byte_size)
+                yield RowGroup(file, version, self.columns, number, rows, self._size_of(group))
             start += len(rows)
         if start != footer.num_rows:
             raise pa.ArrowInvalid(f"its row groups hold {start} rows of {footer.num_rows}")
+
+    def _size_of(self, group: Any) -> int:
+        if self.columns is None:
+            return int(group.total_byte_size)
+        wanted = tuple(f"{name}." for name in self.columns)
+        chunks = map(group.column, range(group.num_columns))
+        return sum(
+            it.total_uncompressed_size
+            for it in chunks
+            if f"{it.path_in_schema}.".startswith(wanted)
+        )
 
     def _check_columns(self, file: InputFile, names: list[str]) -> None:
         for name in self.columns or names:
@@ -84,25 +96,25 @@ class RowGroup(Piece):
     def __str__(self) -> str:
         return f"{self.file.name}, row group {self.number}"
 
-    @property
-    def is_huge(self) -> bool:
-        return self.decoded_bytes > _WHOLE_GROUP_BYTES or len(self.rows) > _BLOCK_ROWS
+    def pieces(self) -> Iterable[Piece]:
+        """Itself, or if it is huge its blocks: a row group can only be decoded from its start."""
+        sampled = _sampled_row_bytes(self.file, self.version, self.columns)
+        row_bytes = max(self.decoded_bytes // len(self.rows), sampled, 1)
+        if len(self.rows) <= min(_WHOLE_GROUP_BYTES // row_bytes, _BLOCK_ROWS):
+            return (self,)
+        return self._read(max(1, min(BLOCK_BYTES // row_bytes, _BLOCK_ROWS)))
 
     def load(self, context: StageContext) -> Block:
-        return Block.concat([piece.load(context) for piece in self._read(len(self.rows), 0)])
+        return Block.concat([piece.load(context) for piece in self._read(len(self.rows))])
 
-    def stream(self) -> Iterator[Piece]:
-        """Blocks of the usual size. A row group can only be decoded from its start."""
-        fitting = BLOCK_BYTES * len(self.rows) // max(self.decoded_bytes, 1)
-        return self._read(max(1, min(fitting, _BLOCK_ROWS)), _BUFFER_BYTES)
-
-    def _read(self, block_rows: int, buffer_bytes: int) -> Iterator[Piece]:
+    def _read(self, block_rows: int) -> Iterator[Piece]:
         place, rest = Place(self.file.name), self.rows
         try:
             if self.decoded_bytes > len(self.rows) * limits.DECODED_BYTES:
                 raise Reject(TOO_LONG, f"a row may have {format_bytes(limits.DECODED_BYTES)}.")
             with self.file.open() as stream, _noticing_damage():
-                for batch in self._batches(stream, block_rows, buffer_bytes):
+                footer = _footer(self.file, self.version)
+                for batch in _batches(stream, footer, [self.number], self.columns, block_rows):
                     if len(batch) > len(rest):
                         raise pa.ArrowInvalid("it has more rows than its footer says")
                     yield Loaded(arrow_block(batch, Origins.at(place, rest[: len(batch)])))
@@ -115,18 +127,30 @@ class RowGroup(Piece):
             detail = f"rows {rest.start} to {rest.stop - 1} are lost: {reject.detail}"
             yield Unreadable(Origins.at(place, lost), reject.reason, detail)
 
-    def _batches(self, stream: BinaryIO, rows: int, buffer_bytes: int) -> Iterator[pa.RecordBatch]:
-        # The engine has the threads. Arrow's own would not survive a fork.
-        reader = pq.ParquetFile(
-            stream,
-            metadata=_footer(self.file, self.version),
-            buffer_size=buffer_bytes,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
-        for batch in reader.iter_batches(rows, [self.number], self.columns, use_threads=False):
-            batch.validate(full=True)
-            yield batch.select(self.columns) if self.columns else batch
+
+def _batches(
+    stream: BinaryIO, footer: Any, groups: list[int], columns: tuple[str, ...] | None, rows: int
+) -> Iterator[pa.RecordBatch]:
+    # The engine has the threads. Arrow's own would not survive a fork.
+    reader = pq.ParquetFile(
+        stream,
+        metadata=footer,
+        buffer_size=_BUFFER_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
+    for batch in reader.iter_batches(rows, groups, columns, use_threads=False):
+        batch.validate(full=True)
+        yield batch.select(columns) if columns else batch
+
+
+@functools.lru_cache(maxsize=4096)
+def _sampled_row_bytes(file: InputFile, version: str, columns: tuple[str, ...] | None) -> int:
+    """The size of a file's first rows. Its footer counts a repeated value, however long, once."""
+    with contextlib.suppress(Reject), file.open() as stream, _noticing_damage():
+        for batch in _batches(stream, _footer(file, version), [0], columns, _SAMPLED_ROWS):
+            return sum(int(_plain(it).nbytes) for it in batch.columns) // max(len(batch), 1)
+    return 0
 
 
 def arrow_block(table: pa.RecordBatch | pa.Table, origins: Origins) -> Block:

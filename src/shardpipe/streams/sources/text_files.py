@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -111,7 +111,11 @@ class _WholeText(Piece):
         return Block({"text": pa.array([text.replace("\r\n", "\n")])}, origins)
 
 
-TEXT_FORMATS = {"line": TextLines, "paragraph": Paragraphs, "file": WholeTexts}
+TEXT_FORMATS: dict[str, Callable[[str | None], FileFormat]] = {
+    "line": TextLines,
+    "paragraph": Paragraphs,
+    "file": WholeTexts,
+}
 
 
 def _decoded(records: dict[int, bytes], lines: Lines, context: StageContext) -> Block:
