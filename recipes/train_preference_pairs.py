@@ -14,7 +14,6 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.recipes.pairs import pairs
 
 
 def make_up_clips(folder: Path, count: int = 24) -> Path:
@@ -69,7 +68,7 @@ def main() -> None:
         npz_dir = args.npz_dir or Path(scratch, "clips")
         out_dir = args.out_dir or Path(scratch, "out")
         try:
-            print(pairs(args.table or make_up_clips(npz_dir), npz_dir, out_dir, split="train"))
+            print(sp.pairs(args.table or make_up_clips(npz_dir), npz_dir, out_dir, split="train"))
         except sp.OutputExistsError:
             print(f"{out_dir} is converted already")
         train(out_dir, args.epochs, args.workers)

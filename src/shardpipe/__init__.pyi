@@ -49,6 +49,8 @@ from .readers.opening import open as open
 from .readers.pairs import PairReader as PairReader
 from .readers.tokens import TokenReader as TokenReader
 from .readers.zarr import ZarrReader as ZarrReader
+from .recipes.pairs import pairs as pairs
+from .recipes.pairs_settings import PairSettings as PairSettings
 from .recipes.rechunk import rechunk as rechunk
 from .recipes.rechunk import rechunk_order as rechunk_order
 from .recipes.tokenize import tokenize as tokenize

@@ -1,3 +1,4 @@
+import errno
 import io
 import struct
 import tracemalloc
@@ -99,6 +100,22 @@ def test_refusals_name_the_file_and_the_cause(tmp_path):
         sp.load_npz_rows(write_zip(path, huge), "a")
     with pytest.raises(FileNotFoundError):
         sp.load_npz_rows(tmp_path / "absent.npz", "a")
+
+
+def test_a_failing_disk_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    np.savez(path := tmp_path / "x.npz", a=np.arange(3))
+    monkeypatch.setattr("os.pread", fail)
+    with pytest.raises(OSError, match="Input/output"):
+        sp.load_npz_rows(path, "a")
+
+
+def test_a_directory_of_many_pages(tmp_path):
+    np.savez(path := tmp_path / "x.npz", **{f"a{n}": np.arange(n) for n in range(300)})
+    for n in (0, 150, 299):
+        assert sp.load_npz_rows(path, f"a{n}", 200).tolist() == list(range(n))[:200]
 
 
 def test_decoded_size_is_limited(tmp_path, monkeypatch):

@@ -114,7 +114,7 @@ SAVERS = {
     "json.tsv": lambda frame, path: frame.assign(metadata=frame.metadata.map(json.dumps)).to_csv(
         path, sep="\t"
     ),
-    "excel.csv": lambda frame, path: frame.rename(columns=str.upper).to_csv(
+    "excel.csv": lambda frame, path: frame.rename(columns={"id_x": "Id X"}).to_csv(
         path, sep=";", encoding="utf-8-sig", lineterminator="\r\n", index=False
     ),
 }
@@ -239,7 +239,10 @@ def test_a_damaged_row_group_keeps_its_places(job):
     [
         ([*csv_lines(IDS[:2]), ",", *csv_lines(IDS[2:])[1:]], "line 4 is empty"),
         ([*csv_lines(IDS[:2]), '002,"open', *csv_lines(IDS[3:])[1:]], "line 4 starts an unknown"),
-        ([*csv_lines(IDS[:2]), "00", "2", *csv_lines(IDS[3:])[1:]], "line 4 .* two lines"),
+        ([*csv_lines(IDS[:2]), "00", "2", *csv_lines(IDS[3:])[1:]], "line 4 may be no row"),
+        (["id_x,metadata", "# a comment", *csv_lines(IDS)[1:]], "line 2 may be no row"),
+        (["id_x,metadata", "text,dict", *csv_lines(IDS)[1:]], "line 2 may be no row"),
+        (["id_x,metadata", "---", *csv_lines(IDS)[1:], "---"], "line 2 and the last line"),
     ],
 )
 def test_a_table_whose_positions_are_in_doubt_is_refused(job, lines, cause):
@@ -248,9 +251,9 @@ def test_a_table_whose_positions_are_in_doubt_is_refused(job, lines, cause):
     assert not job.out.exists()
 
 
-def test_an_unreadable_line_among_an_odd_number_warns(job):
-    with pytest.warns(sp.ShardpipeWarning, match="line 3 cannot be read"):
-        job.run(job.table([*json_lines(IDS[:2]), "{"]))
+def test_a_cut_last_line_puts_no_pair_in_doubt(job):
+    assert job.run(job.table([*json_lines(IDS), '{"id_'])).rejected == {"odd_row": 1}
+    assert job.kept() == IDS
 
 
 def test_a_title_and_empty_rows_at_the_end(job):

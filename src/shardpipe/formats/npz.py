@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+import functools
+import io
 import math
 import os
 import re
@@ -19,13 +21,14 @@ from shardpipe.arguments import whole_number
 from shardpipe.errors import InputError
 
 _CHUNK_BYTES = 2**20
+_PAGE_BYTES = 2**12
 _HEADER_BYTES = 2**16
 _MOST_DEFLATED = 1032  # the best ratio that the format allows
 _ENCRYPTED = 0x1
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 _MAGIC = re.compile(rb"\x93NUMPY([\x01-\x03])\x00")
-_DTYPE = re.compile(rb"""['"]descr['"]\s*:\s*['"]([<>|=]?[biufc]\d{1,2})['"]""")
+_DTYPE = re.compile(rb"""['"]descr['"]\s*:\s*['"]([<>|=]?(?:[biuf][1248]|c8|c16))['"]""")
 _ORDER = re.compile(rb"""['"]fortran_order['"]\s*:\s*(True|False)""")
 _SHAPE = re.compile(rb"""['"]shape['"]\s*:\s*\(([\d\s,L]{0,1000})\)""")
 
@@ -38,6 +41,45 @@ class _Header(NamedTuple):
     is_fortran: bool
     size: int
     """Its own length, after which the data starts."""
+
+
+class _PagedFile(io.RawIOBase):
+    """Seeks with no system call, and serves small reads from one page.
+
+    With a plain file, `zipfile` makes some twenty calls, and threads trade the GIL at each.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self.size = descriptor, os.fstat(descriptor).st_size
+        # Read here, since `zipfile` would report a failing disk as a bad file.
+        self._position, self._page_start = 0, max(self.size - _PAGE_BYTES, 0)
+        self._page = os.pread(descriptor, _PAGE_BYTES, self._page_start)
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self.size)[whence]) < 0:
+            raise OSError(errno.EINVAL, "it points before its own start")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = min(self._position, self.size)
+        stop = self.size if size is None or size < 0 else min(start + size, self.size)
+        if not self._page_start <= start <= stop <= self._page_start + len(self._page):
+            first = self._page_start = max(min(start, self.size - _PAGE_BYTES), 0)
+            self._page = os.pread(self._descriptor, max(stop - first, _PAGE_BYTES), first)
+        self._position = stop
+        return self._page[start - self._page_start : stop - self._page_start]
+
+    def readinto(self, buffer: Any) -> int:
+        count = os.preadv(self._descriptor, [buffer], self._position)
+        self._position += count
+        return count
 
 
 def load_npz_rows(
@@ -53,22 +95,28 @@ def load_npz_rows(
         check_crc: read the whole member, since only then can the zip's checksum be checked.
     """
     limit = None if rows is None else whole_number("rows", rows, 0)
-    with open(path, "rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                info = _find_member(archive, member, os.fstat(file.fileno()).st_size)
-                if info.compress_type == zipfile.ZIP_STORED and not check_crc:
-                    return _read_array(_seek_content(file, info), info.file_size, limit)
-                with archive.open(info) as stream:
-                    array = _read_array(stream, info.file_size, limit)
-                    while check_crc and stream.read(_CHUNK_BYTES):
-                        pass
-                    return array
-        except (*_DAMAGE, ValueError, OverflowError, OSError) as error:
-            if isinstance(error, OSError) and error.errno != errno.EINVAL:
-                raise  # the disk is at fault, not an offset in the file
-            cause = str(error) or "it is cut short"
-            raise InputError(f"cannot read {member!r} of {os.fspath(path)}: {cause}") from None
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return _read_member(_PagedFile(descriptor), member, limit, check_crc)
+    except (*_DAMAGE, ValueError, OverflowError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.EINVAL, errno.EISDIR):
+            raise  # the disk is at fault, not the file
+        cause = str(error) or "it is cut short"
+        raise InputError(f"cannot read {member!r} of {os.fspath(path)}: {cause}") from None
+    finally:
+        os.close(descriptor)
+
+
+def _read_member(file: Any, member: str, limit: int | None, check_crc: bool) -> NDArray[Any]:
+    with zipfile.ZipFile(file) as archive:
+        info = _find_member(archive, member, file.size)
+        if info.compress_type == zipfile.ZIP_STORED and not check_crc:
+            return _read_array(_seek_content(file, info), info.file_size, limit)
+        with archive.open(info) as stream:
+            array = _read_array(stream, info.file_size, limit)
+            while check_crc and stream.read(_CHUNK_BYTES):
+                pass
+            return array
 
 
 def _find_member(archive: zipfile.ZipFile, member: str, archive_size: int) -> zipfile.ZipInfo:
@@ -103,13 +151,16 @@ def _read_header(stream: IO[bytes]) -> _Header:
     length = int.from_bytes(stream.read(length_bytes), "little")
     if length > _HEADER_BYTES:
         raise ValueError(f"its header claims {length:,} bytes")
+    return _parse_header(stream.read(length), 8 + length_bytes + length)
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_header(text: bytes, size: int) -> _Header:
     # NumPy's own parser compiles the header, which costs more than reading the rows.
-    text = stream.read(length)
     dtype, order, shape = (pattern.search(text) for pattern in (_DTYPE, _ORDER, _SHAPE))
     try:
         if dtype and order and shape:
             sizes = tuple(map(int, re.findall(rb"\d+", shape[1])))
-            size = 8 + length_bytes + length
             return _Header(np.dtype(dtype[1].decode()), sizes, order[1] == b"True", size)
     except TypeError:  # a width that no dtype has
         pass

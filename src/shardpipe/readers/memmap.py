@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import glob
 import math
-import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +12,12 @@ import torch
 
 from shardpipe.arguments import whole_number
 from shardpipe.columns import Column, Columns, Indices
-from shardpipe.engine.workspace import refuse_unfinished, work_folders
+from shardpipe.engine.workspace import refuse_unfinished
 from shardpipe.errors import InputError, NoInputError, UsageError
 from shardpipe.formats import memmap as layout
-from shardpipe.formats.fields import DTYPES, Field, dtype_name, tensor_bytes
+from shardpipe.formats.fields import DTYPES, Field, dtype_name
 from shardpipe.readers.base import Reader
+from shardpipe.readers.detecting import begun_parts
 from shardpipe.readers.memmap_files import MappedFile, find_line_ends, parse_lines
 from shardpipe.readers.pairs import PairReader
 from shardpipe.storage.folder import Folder
@@ -137,12 +135,10 @@ class MemmapReader(Reader):
         }
 
     def _gather(self, file: str, field: Field, indices: Indices) -> torch.Tensor:
-        width = field.row_bytes or 0
-        stored = np.frombuffer(self._mapped(file).data, np.uint8).reshape(self._rows, width)
-        rows = torch.empty((len(indices), *(field.shape or ())), dtype=DTYPES[str(field.dtype)])
-        # In its default mode, `take` would copy every row twice.
-        stored.take(indices, 0, tensor_bytes(rows).reshape(len(indices), width), mode="clip")
-        return rows
+        dtype = str(field.dtype)
+        values = np.frombuffer(self._mapped(file).data, "int16" if dtype == "bfloat16" else dtype)
+        rows = values.reshape(self._rows, *(field.shape or ())).take(indices, axis=0)
+        return torch.from_numpy(rows).view(DTYPES[dtype])
 
     def _column(self, field: Field, values: list[Any]) -> Column:
         if layout.is_blob(field):
@@ -180,7 +176,7 @@ def _choose_split(folder: Folder, split: str | None) -> str:
     if split is not None and folder.size(layout.manifest_name(layout.check_split(split))):
         return split  # without a listing, which some servers cannot give
     present = layout.splits_in(folder.names())
-    for name in _begun_splits(folder) if split is None else [split]:
+    for name in filter(None, begun_parts(folder)) if split is None else [split]:
         refuse_unfinished(folder.location, name, is_readable=name in present)
     if split in present or not present:
         return split or "train"
@@ -192,16 +188,6 @@ def _choose_split(folder: Folder, split: str | None) -> str:
             f"Pick one, as in split={present[0]!r}."
         )
     return present[0]
-
-
-def _begun_splits(folder: Folder) -> list[str]:
-    """The splits whose conversion has a work folder."""
-    splits = []
-    for work in work_folders(Path(os.path.realpath(folder.location)), "\0"):
-        before, after = str(work).split("\0")
-        for path in glob.glob(f"{glob.escape(before)}*{after}"):
-            splits.append(path.removeprefix(before).removesuffix(after))
-    return sorted(splits)
 
 
 def _raw_field(

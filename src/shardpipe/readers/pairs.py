@@ -38,7 +38,7 @@ class PairReader(Reader):
         return len(self.rows) // 2
 
     def take(self, indices: Indices) -> Columns:
-        pairs = {}
+        pairs: Columns = {}
         for side, role in enumerate(ROLES):
             wanted = 2 * indices + side
             block = Block(self.rows.take(wanted), Origins.at(Place(self.location), wanted))

@@ -63,7 +63,7 @@ class PairTable(sp.Source):
     @cached_property
     def _pairs(self) -> list[Pair | _Refused]:
         rows = read_rows(self._table, self._settings)
-        return [self._pair(*both) for both in itertools.zip_longest(rows, rows)]
+        return [self._pair(*both) for both in itertools.zip_longest(rows[::2], rows[1::2])]
 
     def _pair(self, positive: Row, negative: Row | None) -> Pair | _Refused:
         if negative is None:

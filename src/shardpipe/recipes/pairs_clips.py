@@ -21,7 +21,7 @@ from shardpipe.recipes.pairs_settings import PairSettings
 # Any other error is the machine's, and stops the run.
 _REASONS = {
     **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG), "missing"),
-    **dict.fromkeys((errno.EACCES, errno.EISDIR, errno.ELOOP), "unreadable"),
+    **dict.fromkeys((errno.EACCES, errno.ELOOP), "unreadable"),
 }
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +13,7 @@ from shardpipe.engine.identity import sources_of
 from shardpipe.recipes.pairs_settings import PairSettings
 
 _PICKLE = re.compile(r"\.(pkl|pickle)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
+_SPACING = re.compile(r"[\s_-]")
 
 
 class Row(NamedTuple):
@@ -81,33 +80,38 @@ def open_table(path: str, settings: PairSettings) -> sp.Source:
     return source
 
 
-def read_rows(table: sp.Source, settings: PairSettings) -> Iterator[Row]:
+def read_rows(table: sp.Source, settings: PairSettings) -> list[Row]:
     """The rows in order, with those that cannot be decoded in their places."""
     names = (settings.id_column, settings.metadata_column)
-    rows = itertools.chain.from_iterable(_split_rows(table, it, names) for it in table.splits())
-    count, empty, previous = 0, None, None
-    lost: list[Row] = []
-    is_broken_in_two = False
-    for row in rows:
-        if row.lost and row.lost.reason == "empty row":
-            empty = empty or row  # spreadsheets leave these at the end
-            continue
-        if empty:
-            raise _unpairable(empty, "is empty, and may be a spacer or half of a pair")
-        if row.lost and row.origins[0].unit == "line":
-            is_broken_in_two |= bool(lost) and lost[-1] is previous
-            lost.append(row)
-        count, previous = count + 1, row
-        yield row
-    if count % 2 and is_broken_in_two:
-        raise _unpairable(lost[0], "cannot be read, and a row seems to be broken over two lines")
-    if count % 2 and lost:
-        warnings.warn(
-            f"the table has an odd number of rows, and {lost[0].origins[0]} cannot be read. If a "
-            "line that cannot be read is not exactly one row, the pairs after it are wrong.",
-            sp.ShardpipeWarning,
-            stacklevel=2,
-        )
+    rows = [row for split in table.splits() for row in _split_rows(table, split, names)]
+    while rows and _is_empty(rows[-1]):  # spreadsheets leave these at the end
+        rows.pop()
+    if not all(row.lost for row in rows):
+        _check_positions(rows)
+    return rows
+
+
+def _check_positions(rows: Sequence[Row]) -> None:
+    if empty := next(filter(_is_empty, rows), None):
+        raise _unpairable(empty, "is empty, and may be a spacer or half of a pair")
+    suspects = [at for at, row in enumerate(rows) if _may_be_no_row(row, is_first=at == 0)]
+    last = len(rows) - 1
+    if suspects and suspects[0] < last:
+        if len(rows) % 2:
+            raise _unpairable(rows[suspects[0]], "may be no row, since it makes their number odd")
+        if (suspects[0], suspects[-1]) == (0, last):
+            raise _unpairable(rows[0], "and the last line look like a frame around the table")
+
+
+def _is_empty(row: Row) -> bool:
+    return row.lost is not None and row.lost.reason == "empty row"
+
+
+def _may_be_no_row(row: Row, *, is_first: bool) -> bool:
+    """Whether a line may be a comment, a second header, or part of a row that is broken in two."""
+    if row.lost:
+        return row.origins[0].unit == "line"
+    return is_first and isinstance(row.metadata, str) and "{" not in row.metadata
 
 
 def _split_rows(table: sp.Source, split: Any, names: Sequence[str]) -> list[Row]:
@@ -144,10 +148,10 @@ def _block_rows(block: sp.Block, names: Sequence[str]) -> Iterator[Row]:
 
 
 def _find(record: Any, name: str) -> Any:
-    """A column by its name, in any letter case."""
+    """A column by its name, however that is cased and spaced."""
     keys = list(record) if isinstance(record, Mapping) else []
     for key in [name] if name in keys else keys:
-        if key.strip().casefold() == name.casefold():
+        if _SPACING.sub("", key).casefold() == _SPACING.sub("", name).casefold():
             return record[key]
     raise sp.Reject(
         "no_column",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -32,6 +33,7 @@ from shardpipe.storage.locate import PathLike, open_folder
 
 _JSON = Field("json")
 _JSON_TYPES = {type(None), bool, int, float, str, list, dict}
+_WRITEBACK_BYTES = 8 * 2**20
 _WRITTEN_ALONE_BYTES = 2**16  # smaller values are joined first, to save system calls
 
 
@@ -138,6 +140,7 @@ class _SplitWriter(ShardWriter):
                 for name in layout.file_names(self._fields, split)
             }
             self._closing = stack.pop_all()
+        self._sent = {name: file.size for name, file in self._files.items()}
 
     def append(self, block: Block) -> None:
         block = Block(block.columns(), block.origins)
@@ -153,6 +156,15 @@ class _SplitWriter(ShardWriter):
         rows = zip(*members, strict=True) if members else [()] * len(block)
         self._append_lines(["{" + ", ".join(row) + "}\n" for row in rows])
         self._rows += len(block)
+        self._start_writeback()
+
+    def _start_writeback(self) -> None:
+        """Have the disk work while rows are still made, so that a commit has little to wait for."""
+        for name, file in self._files.items() if hasattr(os, "posix_fadvise") else ():
+            if (size := file.size - (start := self._sent[name])) >= _WRITEBACK_BYTES:
+                with open(file.path, "rb", buffering=0) as same:
+                    os.posix_fadvise(same.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+                self._sent[name] = file.size
 
     def _append_raw(self, block: Block, name: str, field: Field) -> None:
         file, column = self._files[layout.data_name(name, self._split)], block.column(name)
@@ -185,7 +197,7 @@ class _SplitWriter(ShardWriter):
             self._fields[name] = field = _JSON
         if field == _JSON:
             plain = Block({name: values}, block.origins)
-            return [str(text, "ascii") for text in encode_values(plain, name, _JSON.encode)]
+            return [bytes(text).decode() for text in encode_values(plain, name, _JSON.encode)]
         if field.kind == "text":
             return list(map(json.dumps, values))
         return json.dumps(values)[1:-1].split(", ")
