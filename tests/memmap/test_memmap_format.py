@@ -184,6 +184,8 @@ def test_names_cannot_leave_the_folder(tmp_path):
     for split in ("../up", "a/b", "a\\b", "", "a\0"):
         with pytest.raises(sp.UsageError, match="split"):
             sp.MemmapSink(tmp_path / "out", split)
+    with pytest.raises(sp.SchemaError, match="too long"):
+        write([{"x" * 300: np.ones(1)}], tmp_path / "out")
     row = {"/../../x": np.ones(1), "%2F..%2F..%2Fx": np.zeros(1), "obs/rgb": np.ones(2)}
     write([row], tmp_path / "out")
     assert os.listdir(tmp_path) == ["out"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from shardpipe.arguments import whole_number
 from shardpipe.columns import Column, Columns, Indices
 from shardpipe.engine.workspace import refuse_unfinished
-from shardpipe.errors import InputError, NoInputError, UsageError
+from shardpipe.errors import DamagedDataError, InputError, NoInputError, UsageError
 from shardpipe.formats import memmap as layout
 from shardpipe.formats.fields import DTYPES, Field, dtype_name
 from shardpipe.readers.base import Reader
@@ -83,7 +84,11 @@ class MemmapReader(Reader):
                 self._data_files[name] = layout.data_name(name, self.split)
                 needed[self._data_files[name]] = self._rows * (field.row_bytes or 0)
         for name in layout.file_names(fields, self.split):
-            self._sizes[name] = needed.get(name, self._sizes.get(name, 0))
+            if name not in self._sizes or self._sizes[name] != needed.get(name, self._sizes[name]):
+                raise DamagedDataError(
+                    f"the manifest of {self.location} does not list {name!r:.100} as its fields "
+                    "and rows need it. Convert the data again."
+                )
             self.folder.check_size(name, self._sizes[name])
 
     def _inspect(
@@ -206,11 +211,11 @@ def _raw_field(
 
 def _read_blob(blobs: MappedFile, field: Field, place: Any) -> Any:
     try:
-        start, shape = place["offset"], place["shape"]
+        start, shape = place["offset"], list(map(operator.index, place["shape"]))
         size = math.prod(shape) * (DTYPES[field.dtype].itemsize if field.dtype else 1)
         data = blobs.data[start : start + size]
         if len(data) == size and min([start, *shape]) >= 0:
             return field.decode(data, shape)
-    except (TypeError, LookupError, OverflowError):
+    except (TypeError, LookupError, OverflowError, RuntimeError):
         pass
     raise blobs.damaged(f"holds nothing at {place!r:.100}")

@@ -33,6 +33,7 @@ from shardpipe.storage.locate import PathLike, open_folder
 
 _JSON = Field("json")
 _JSON_TYPES = {type(None), bool, int, float, str, list, dict}
+_NAME_BYTES = 255
 _WRITEBACK_BYTES = 8 * 2**20
 _WRITTEN_ALONE_BYTES = 2**16  # smaller values are joined first, to save system calls
 
@@ -82,10 +83,13 @@ class MemmapSink(ManifestSink):
                 arrays = [name for name, field in fields.items() if field.kind == "array"]
                 raise UsageError(f"ragged names {name!r}, but the array fields are {arrays}")
             fields[name] = replace(fields[name], shape=None)
-        self._refuse_taken_names(layout.file_names(fields, self.split))
+        self._check_file_names(layout.file_names(fields, self.split))
         return fields_to_json(fields)
 
-    def _refuse_taken_names(self, wanted: Sequence[str]) -> None:
+    def _check_file_names(self, wanted: Sequence[str]) -> None:
+        for name in wanted:
+            if len(os.fsencode(name)) > _NAME_BYTES:
+                raise SchemaError(f"{name} is too long for a file's name. Rename the field.")
         present = open_folder(self.path).names()
         if taken := set(wanted).intersection(present).difference(self.old_files(present)):
             raise OutputExistsError(
