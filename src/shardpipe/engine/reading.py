@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import itertools
 import logging
 import operator
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +24,16 @@ logger = logging.getLogger("shardpipe")
 
 _BLOCKS_AHEAD = 8
 _TOLERATED_TAIL = 0.05
+
+_passes: weakref.WeakSet[Steps] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_passes() -> None:
+    # Closed any later, a generator finds its module's globals gone and prints a traceback.
+    for steps in list(_passes):
+        with contextlib.suppress(ValueError):  # another thread is running it
+            steps.close()
 
 
 class Position(NamedTuple):
@@ -56,6 +68,7 @@ class Reading:
         steps = self._steps(prepare)
         if runner.workers:
             steps = _prefetched(steps, runner.budget)
+        _passes.add(steps)
         with contextlib.closing(steps):
             while True:
                 with reading_inside_engine():
