@@ -90,8 +90,26 @@ def take_column(column: Column, indices: Indices) -> Column:
     if isinstance(column, list):
         return [column[index] for index in indices.tolist()]
     if isinstance(column, torch.Tensor):
+        if _is_plain(column) and len(indices):
+            return _from_raw_rows(_raw_rows(column).take(indices, axis=0), column)
         return column[torch.from_numpy(indices)]
     return column.take(indices)
+
+
+def _is_plain(column: torch.Tensor) -> bool:
+    is_lazy = column.requires_grad or column.is_conj() or column.is_neg() or column.is_quantized
+    is_dense = column.is_cpu and column.layout == torch.strided and column.is_contiguous()
+    return is_dense and not is_lazy and column.numel() > 0
+
+
+def _raw_rows(column: torch.Tensor) -> NDArray[np.uint8]:
+    # NumPy copies on the calling thread. Torch gives each worker a team of threads that spin.
+    flat = column.as_strided((column.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().reshape(len(column), -1)
+
+
+def _from_raw_rows(rows: NDArray[np.uint8], like: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(rows.reshape(-1)).view(like.dtype).view(len(rows), *like.shape[1:])
 
 
 def concat_columns(parts: Sequence[Column]) -> Column:
@@ -103,6 +121,8 @@ def concat_columns(parts: Sequence[Column]) -> Column:
         if isinstance(parts[0], Ragged):
             return Ragged.concat(same)
         if isinstance(parts[0], torch.Tensor):
+            if all(map(_is_plain, same)):
+                return _from_raw_rows(np.concatenate([*map(_raw_rows, same)]), parts[0])
             return torch.cat(list(same))
         if isinstance(parts[0], pa.Array):
             return pa.concat_arrays(parts)

@@ -22,7 +22,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # Left alone, a view or a slice would take all of the data under it along.
         if type(value) is torch.Tensor and _is_plain(value):
-            data = value.resolve_conj().reshape(-1).contiguous().clone().view(torch.uint8).numpy()
+            dense = value.resolve_conj().resolve_neg().contiguous()
+            data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
             return _tensor_from, (data, value.dtype, value.shape)
         if isinstance(value, pa.Array) and value.get_total_buffer_size() > 2 * value.nbytes:
             return pa.concat_arrays([value]).__reduce__()
