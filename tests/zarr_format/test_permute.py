@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.engine import permute, spill
+from shardpipe.formats.fields import DTYPES
 from support.lines_sink import LinesSink, read_rows
 
 SMALL_BLOCKS = 2000
@@ -171,3 +172,21 @@ def test_a_record_that_cannot_be_spilled_is_named():
     pipe = sp.from_iterable(range(3)).map(lambda _: threading.Lock()).permute(memory=1)
     with pytest.raises(sp.SchemaError, match="0 cannot be spilled"):
         list(pipe)
+
+
+@pytest.mark.parametrize("memory", [3000, "1GB"])
+def test_columns_of_any_dtype_and_stride_move_exactly(memory):
+    values = torch.arange(1200).view(200, 2, 3)
+    columns = {name: values.to(dtype) for name, dtype in DTYPES.items()}
+    columns |= {"strided": values.mT, "conj": (values * 1j).conj(), "scalar": values[:, 0, 0] + 1}
+    columns["hollow"] = values[:, :0]
+
+    class Table(Numbers):
+        def load(self, start, context):
+            origins = sp.Origins.at(sp.Place("table"), range(start, start + self.size))
+            return sp.Block({k: v[start : start + self.size] for k, v in columns.items()}, origins)
+
+    found = sp.from_source(Table(200, 20)).permute(memory=memory)
+    for record, row in zip(found, sp.permuted_order(200), strict=True):
+        for name, column in columns.items():
+            assert record[name].dtype == column.dtype and torch.equal(record[name], column[row])

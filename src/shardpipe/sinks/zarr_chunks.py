@@ -169,7 +169,8 @@ def _rows_of(block: Block, name: str, cells: Cells) -> NDArray[Any]:
         return cells.from_strings(encode_values(block, name, cells.string_row))
     if isinstance(column, torch.Tensor) and Field.infer(column) == field:
         return cells.from_tensor(as_tensor(column))
-    return cells.from_tensor(torch.stack(encode_values(block, name, field.tensor)))
+    rows = encode_values(block, name, lambda value: cells.from_tensor(field.tensor(value)[None]))
+    return np.concatenate(rows, dtype=cells.dtype)
 
 
 def _check_committed(path: Path, expected: FileSum) -> None:

@@ -99,7 +99,7 @@ class Cells:
     def string_row(self, value: Any) -> Any:
         """One checked row of an array of strings, for `from_strings`."""
         if self.content == "json":
-            return str(self.field.encode(value), "utf-8")
+            return bytes(self.field.encode(value)).decode()
         cells = np.array(value, object) if self.shape else None
         if cells is not None and cells.shape != self.shape:
             raise SchemaError(f"it has the shape {cells.shape}, but its array's is {self.shape}")

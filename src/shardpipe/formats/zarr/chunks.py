@@ -110,7 +110,7 @@ class ChunkCodec:
             _expect("stored bytes", len(data), stored)  # Blosc would read past the end
             return int(size)
         if name == "zstd" and (size := zstandard.frame_content_size(data)) > 0:
-            return size
+            return int(size)
         return None
 
 

@@ -165,7 +165,7 @@ class StoredArray:
         )
         if slab.dtype.hasobject:  # zarr 2.18 fills unwritten bytes with text
             blank = Cells(slab.dtype, (), self.cells.content).blank(1)[0]
-            slab.flat = [x if isinstance(x, type(blank)) else blank for x in slab.flat]
+            slab.flat[:] = [x if isinstance(x, type(blank)) else blank for x in slab.flat]
         return slab
 
     def _through_zarr(self, selection: Any) -> Any:
