@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 
+mod buffers;
 mod json_lines;
 mod lmdb;
 mod order;
@@ -11,6 +12,7 @@ mod tokenizer;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    buffers::register(module)?;
     json_lines::register(module)?;
     lmdb::register(module)?;
     order::register(module)?;

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe import _native
 from shardpipe.columns import Column, Indices, Ragged, column_values
 from shardpipe.engine.block import Block
 from shardpipe.engine.stage import BatchingStage, Drained, RecordStage, StageContext, WindowStage
@@ -65,11 +66,20 @@ def _collate_column(
     column: Column, spans: list[tuple[int, int]], block: Block, context: StageContext
 ) -> Sequence[Any]:
     if isinstance(column, Ragged) and (column.lengths == column.offsets[1]).all():
-        rows = column.values.reshape(len(column), column.offsets[1])
-        return [torch.from_numpy(rows[start:stop].astype(np.int64)) for start, stop in spans]
+        return _widen(column, spans)
     if isinstance(column, torch.Tensor):
         return list(column.split([stop - start for start, stop in spans]))
     return _collate_spans(collate, column_values(column), spans, block, context)
+
+
+def _widen(rows: Ragged, spans: list[tuple[int, int]]) -> list[torch.Tensor]:
+    """Consecutive runs of rows of one length, each as an int64 table with memory of its own."""
+    width = int(rows.offsets[1])
+    dtype = rows.values.dtype if rows.values.dtype in (np.uint16, np.uint32) else np.int64
+    edges = [spans[0][0] * width, *(stop * width for _, stop in spans)]
+    runs = _native.widen_runs(np.require(rows.values, dtype, ["C", "A"]), edges)
+    shaped = (run.reshape(b - a, width) for run, (a, b) in zip(runs, spans, strict=True))
+    return list(map(torch.from_numpy, shaped))
 
 
 def _collate_spans(

@@ -1,0 +1,101 @@
+//! Arrays whose memory is used again once Python lets go of them.
+//!
+//! `malloc` hands freed batches back to the kernel, and faulting their pages in again takes several
+//! times as long as filling them.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Mutex;
+
+use numpy::ndarray::ArrayViewMut1;
+use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1};
+use pyo3::exceptions::PyIndexError;
+use pyo3::prelude::*;
+
+/// Smaller buffers are cheap to allocate, and larger ones are rare and get huge pages from NumPy.
+const RECYCLED_WORDS: std::ops::RangeInclusive<usize> = 1 << 12..=1 << 20;
+const MOST_SPARE_WORDS: usize = 1 << 22;
+
+/// Locked only under the GIL, so never while Python forks.
+static SPARE: Mutex<VecDeque<Vec<i64>>> = Mutex::new(VecDeque::new());
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(recycled_words, module)?)?;
+    module.add_function(wrap_pyfunction!(widen_runs, module)?)
+}
+
+#[pyclass(module = "shardpipe._native")]
+struct Buffer(Vec<i64>);
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Ok(mut spare) = SPARE.lock() {
+            spare.push_back(mem::take(&mut self.0));
+            let mut words: usize = spare.iter().map(Vec::len).sum();
+            while words > MOST_SPARE_WORDS {
+                words -= spare.pop_front().map_or(words, |oldest| oldest.len());
+            }
+        }
+    }
+}
+
+/// The latest spare buffer that fits, since it is the likeliest to be in the CPU's cache.
+fn spare_buffer(words: usize) -> Option<Vec<i64>> {
+    let mut spare = SPARE.lock().ok()?;
+    let fits = |buffer: &Vec<i64>| (words..=words + words / 4).contains(&buffer.len());
+    let position = spare.iter().rposition(fits)?;
+    spare.remove(position)
+}
+
+/// An int64 array that may hold anything, like `numpy.empty`.
+#[pyfunction]
+fn recycled_words(py: Python<'_>, words: usize) -> PyResult<Bound<'_, PyArray1<i64>>> {
+    if !RECYCLED_WORDS.contains(&words) {
+        let empty = py.import("numpy")?.getattr("empty")?;
+        return Ok(empty.call1((words, "int64"))?.cast_into()?);
+    }
+    let mut buffer = spare_buffer(words).unwrap_or_else(|| vec![0; words]);
+    let start = buffer.as_mut_ptr();
+    let owner = Bound::new(py, Buffer(buffer))?.into_any();
+    // SAFETY: the array keeps its owner alive, which leaves the buffer alone until it is dropped.
+    Ok(unsafe { PyArray1::borrow_from_array(&ArrayViewMut1::from_shape_ptr(words, start), owner) })
+}
+
+#[derive(FromPyObject)]
+enum Ids<'py> {
+    Narrow(PyReadonlyArray1<'py, u16>),
+    Wide(PyReadonlyArray1<'py, u32>),
+    Full(PyReadonlyArray1<'py, i64>),
+}
+
+/// Each run of ids between neighbouring `edges`, as an int64 array of its own.
+#[pyfunction]
+fn widen_runs<'py>(ids: Ids<'py>, edges: Vec<usize>) -> PyResult<Vec<Bound<'py, PyArray1<i64>>>> {
+    match ids {
+        Ids::Narrow(ids) => widen(ids.py(), ids.as_slice()?, &edges),
+        Ids::Wide(ids) => widen(ids.py(), ids.as_slice()?, &edges),
+        Ids::Full(ids) => widen(ids.py(), ids.as_slice()?, &edges),
+    }
+}
+
+fn widen<'py, Id: Copy + Sync + Into<i64>>(
+    py: Python<'py>,
+    ids: &[Id],
+    edges: &[usize],
+) -> PyResult<Vec<Bound<'py, PyArray1<i64>>>> {
+    let runs: Option<Vec<_>> = edges.windows(2).map(|at| ids.get(at[0]..at[1])).collect();
+    let runs = runs.ok_or_else(|| PyIndexError::new_err("a run lies outside the ids"))?;
+    let arrays = runs.iter().map(|run| recycled_words(py, run.len()));
+    let arrays = arrays.collect::<PyResult<Vec<_>>>()?;
+    // SAFETY: nothing else refers to the new arrays yet.
+    let outputs = arrays.iter().map(|array| unsafe { array.as_slice_mut() });
+    let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+    py.detach(|| {
+        for (run, output) in runs.into_iter().zip(outputs) {
+            for (&id, slot) in run.iter().zip(output) {
+                *slot = id.into();
+            }
+        }
+    });
+    Ok(arrays)
+}
