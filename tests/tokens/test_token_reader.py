@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe import _native
+from shardpipe.storage.folder import LocalFolder
 from support.token_shards import as_lists, documents, flat_ids, store
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "tokens-v1"
@@ -77,6 +78,31 @@ def test_thousands_of_shards_are_opened_lazily_and_hold_no_descriptors(tmp_path)
     descriptors, reader = len(os.listdir("/dev/fd")), sp.open(out)
     assert flat_ids(as_lists(reader.__getitems__(range(1, 2000)))) == [1, 2] * 1999
     assert len(os.listdir("/dev/fd")) <= descriptors
+
+
+class DistantFolder(LocalFolder):
+    is_remote, open_files = True, 8
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.fetched, self.announced = Counter(), set()
+
+    def fetch(self, name, expected=None):
+        self.fetched[name] += 1
+        return super().fetch(name, expected)
+
+    def prefetch(self, files):
+        self.announced.update(name for name, _ in files)
+
+
+def test_a_shuffled_epoch_fetches_each_remote_shard_once(tmp_path):
+    rows = [{"input_ids": [number] * 16} for number in range(480)]
+    store(tmp_path / "out", rows, rows_per_shard=20, level=0)
+    folder = DistantFolder(tmp_path / "out")
+    seen = as_lists(sp.TokenReader(folder).stream(shuffle=True, window="2KB"))
+    assert sorted(seen, key=lambda row: row["input_ids"]) == rows != seen
+    assert (len(folder.fetched), set(folder.fetched.values())) == (48, {1})
+    assert len(folder.announced) > 40
 
 
 def test_a_used_reader_pickles_small_and_works_in_forked_workers(tmp_path):

@@ -85,6 +85,11 @@ def test_ids_are_rejected_and_never_wrapped(tmp_path):
         sp.from_iterable(rows).write(sp.TokenSink(tmp_path / "x", dtype="uint16"), strict=True)
 
 
+def test_rejecting_every_row_says_why(tmp_path):
+    with pytest.raises(sp.NothingKeptError, match="id_range"):
+        sp.from_iterable([{"input_ids": [-1]}]).write(sp.TokenSink(tmp_path), allow_empty=False)
+
+
 def test_the_default_dtype_is_wide(tmp_path):
     rows = [{"input_ids": [65536, 2**32 - 1], "labels": [-100, 2**32 - 1]}]
     assert as_lists(store(tmp_path / "out", rows)) == rows

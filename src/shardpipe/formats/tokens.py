@@ -21,7 +21,6 @@ VERSION = 1
 DTYPES = ("uint16", "uint32")
 LAYOUTS = ("documents", "padded", "packed")
 SPLITS = ("train", "val")
-IGNORED_LABEL = -100
 TOKENIZER_NAME = "tokenizer.json"
 TOKENIZER_CONFIG_NAME = "tokenizer_config.json"
 SHARD_FILE = re.compile(r"(?:(?:train|val)/)?shard_(\d{5,18})\.(?:bin|bin\.zst|index)")
@@ -145,7 +144,8 @@ class ShardIndex:
         starts, values = self.runs["attention_mask"]
         sizes = np.diff(starts, append=self.tokens) * values
         run = np.searchsorted(starts, self.offsets, side="right") - 1
-        before = (np.cumsum(sizes) - sizes)[run] + (self.offsets - starts[run]) * values[run]
+        before: Indices = (np.cumsum(sizes) - sizes)[run]
+        before += (self.offsets - starts[run]) * values[run]
         return np.diff(before)
 
     def encode(self) -> bytes:

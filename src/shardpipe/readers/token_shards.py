@@ -19,6 +19,7 @@ from shardpipe.formats.manifest import Manifest
 from shardpipe.formats.tokens import Encoding, Runs, ShardIndex, Summary, damaged
 from shardpipe.readers.handles import Handles
 from shardpipe.storage.folder import Folder
+from shardpipe.text.labels import IGNORED
 
 # A block shares a frame with each neighbour, so a shuffled epoch decodes one frame in eight twice.
 _FRAMES_PER_BLOCK = 8
@@ -37,6 +38,11 @@ class Spans(NamedTuple):
     @property
     def tokens(self) -> int:
         return int((self.stops - self.starts).sum())
+
+
+def record_bytes(length: int, fields: int) -> int:
+    """What a row weighs. Its ids stay narrow until they are batched; other fields are int64."""
+    return length * (4 + 8 * (fields - 1))
 
 
 def map_file(folder: Folder, name: str, expected: FileSum | None) -> NDArray[np.uint8]:
@@ -112,15 +118,17 @@ class TokenShards:
         """The ids of the spans and some of their other fields, cut into rows at `offsets`."""
         flat = {"input_ids": self._ids(spans)}
         flat |= {name: self.run_values(spans, name) for name in run_fields}
-        if "labels" in flat:
-            labels = flat["input_ids"].astype(np.int64)
-            labels[flat["labels"] == 0] = tokens.IGNORED_LABEL
-            flat["labels"] = labels
+        if (labels := flat.get("labels")) is not None:  # so far a mask
+            is_ignored = labels == 0
+            labels[:] = flat["input_ids"]
+            labels[is_ignored] = IGNORED
         return {name: Ragged(values, offsets) for name, values in flat.items()}
 
     def _ids(self, spans: Spans) -> NDArray[Any]:
         files = [self._handles.get(k, partial(self._ids_file, k)) for k in spans.shards]
-        ids = np.empty(spans.tokens, self.encoding.dtype)
+        count = spans.tokens
+        words = _native.recycled_words(-(-count * self.encoding.id_bytes // 8))
+        ids = words.view(self.encoding.dtype)[:count]
         try:
             _native.gather_ids(files, spans[1:], ids.itemsize, ids.view(np.uint8))
         except ValueError as error:
@@ -136,7 +144,7 @@ class TokenShards:
         return self._expand(spans, lambda index: index.row_runs, 1)
 
     def _expand(self, spans: Spans, runs_of: Callable[[ShardIndex], Runs], step: int) -> Indices:
-        values = np.empty(spans.tokens, np.int64)
+        values = _native.recycled_words(spans.tokens)
         runs = [runs_of(self.index(shard)) for shard in spans.shards]
         _native.gather_runs(runs, spans[1:], step, values)
         return values

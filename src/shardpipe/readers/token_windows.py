@@ -13,7 +13,7 @@ from shardpipe.engine.order import Locality
 from shardpipe.errors import UsageError
 from shardpipe.formats.fields import Field
 from shardpipe.readers.base import Reader
-from shardpipe.readers.token_shards import Spans, TokenShards
+from shardpipe.readers.token_shards import Spans, TokenShards, record_bytes
 from shardpipe.storage.folder import Folder
 
 
@@ -30,12 +30,8 @@ class TokenWindows(Reader):
         self, rows: Reader, shards: TokenShards, length: int, boundaries: bool, extra_token: bool
     ) -> None:
         # A view: the rows' reader has found and checked the dataset already.
-        self.folder, self.manifest, self._rows, self._shards = (
-            rows.folder,
-            rows.manifest,
-            rows,
-            shards,
-        )
+        self.folder, self.manifest = rows.folder, rows.manifest
+        self._rows, self._shards = rows, shards
         self.length, self._boundaries, self._width = length, boundaries, length + extra_token
         self._refuse_unfit_layout()
         tokens = int(shards.token_edges[-1])
@@ -92,6 +88,10 @@ class TokenWindows(Reader):
             documents = self._shards.run_values(spans, "document_ids")
             begins[1:] |= documents[1:] != documents[:-1]
         return begins
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return record_bytes(self._width, len(self.fields))
 
     def locality(self) -> Locality | None:
         return self._locality

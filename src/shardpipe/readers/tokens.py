@@ -17,7 +17,7 @@ from shardpipe.formats import tokens
 from shardpipe.formats.manifest import Manifest
 from shardpipe.formats.tokens import Encoding, ShardIndex, Summary, damaged
 from shardpipe.readers.base import Reader
-from shardpipe.readers.token_shards import TokenShards, map_file
+from shardpipe.readers.token_shards import TokenShards, map_file, record_bytes
 from shardpipe.readers.token_windows import TokenWindows
 from shardpipe.storage.folder import Folder
 from shardpipe.storage.locate import PathLike
@@ -151,7 +151,7 @@ class TokenReader(Reader):
 
     @cached_property
     def row_bytes(self) -> int:
-        return 8 * len(self.fields) * -(-self.tokens // max(len(self), 1))
+        return record_bytes(-(-self.tokens // max(len(self), 1)), len(self.fields))
 
     def locality(self) -> Locality | None:
         return self._locality

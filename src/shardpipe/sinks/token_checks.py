@@ -15,9 +15,10 @@ from shardpipe.columns import Column, Columns, Ragged, column_values, offsets_of
 from shardpipe.engine.block import BLOCK_BYTES, Block
 from shardpipe.engine.stage import RecordStage, StageContext
 from shardpipe.errors import SchemaError
-from shardpipe.formats.tokens import IGNORED_LABEL, MAX_ROW_TOKENS, RUN_STEPS, SPLITS
+from shardpipe.formats.tokens import MAX_ROW_TOKENS, RUN_STEPS, SPLITS
 from shardpipe.sinks.base import encode_values
 from shardpipe.streams.stages.token_rows import FILLS
+from shardpipe.text.labels import IGNORED
 
 _NUMBER_LIMIT = 2**53  # floats are exact up to here
 
@@ -27,9 +28,10 @@ class CheckTokens(RecordStage):
     """Gives `Ragged` columns: ids of `dtype`, labels as a mask, and a mask of rows for "val"."""
 
     dtype: str
-    length: int | None = None
+    width: int | None = None
+    """The longest row that is kept."""
     pad_id: int | None = None
-    """If set, rows are filled to `length`."""
+    """If set, rows are filled to `width`."""
     split_field: str | None = None
 
     name = "store_tokens"
@@ -41,13 +43,14 @@ class CheckTokens(RecordStage):
         if self.split_field is not None:
             checked[self.split_field] = _is_validation(block, self.split_field)
         block = self._drop_misfits(Block(checked, block.origins), context)
-        padded_rows = len(block) if self.length is None else BLOCK_BYTES // (2 * self.length)
-        step = max(1, len(block) if self.pad_id is None else padded_rows)
+        step = max(1, len(block))
+        if self.pad_id is not None and self.width is not None:  # short rows grow a lot
+            step = max(1, BLOCK_BYTES // (2 * self.width))
         for start in range(0, len(block), step):
             yield self._finish(block.slice(start, min(start + step, len(block))), context)
 
     def _drop_misfits(self, block: Block, context: StageContext) -> Block:
-        ids, most = ragged(block, "input_ids"), self.length or MAX_ROW_TOKENS
+        ids, most = ragged(block, "input_ids"), self.width or MAX_ROW_TOKENS
         keep = ids.lengths <= most
         for row in np.flatnonzero(~keep).tolist():
             detail = f"{ids.offsets[row + 1] - ids.offsets[row]:,} tokens, of at most {most:,}"
@@ -66,12 +69,12 @@ class CheckTokens(RecordStage):
         mask = values.get("attention_mask")
         context.note("tokens", len(ids.values) if mask is None else int(np.count_nonzero(mask)))
         offsets = ids.offsets
-        if self.pad_id is not None and self.length is not None:
-            filled = (np.arange(self.length) < ids.lengths[:, None]).reshape(-1)
+        if self.pad_id is not None and self.width is not None:
+            filled = (np.arange(self.width) < ids.lengths[:, None]).reshape(-1)
             fills = {**FILLS, "input_ids": self.pad_id, "labels": False}
             values = {name: _spread(flat, filled, fills[name]) for name, flat in values.items()}
             values.setdefault("attention_mask", filled)
-            offsets = np.arange(len(block) + 1) * self.length
+            offsets = np.arange(len(block) + 1) * self.width
         columns.update({name: Ragged(flat, offsets) for name, flat in values.items()})
         return Block(columns, block.origins)
 
@@ -108,9 +111,9 @@ def run_values(block: Block, name: str) -> NDArray[Any]:
     """The flat values of a field that is stored as runs. Labels and masks become booleans."""
     column = ragged(block, name)
     if name == "labels":
-        is_target = column.values != IGNORED_LABEL
+        is_target = column.values != IGNORED
         is_wrong = is_target & (column.values != ragged(block, "input_ids").values)
-        rule = f"the id at the same position, or {IGNORED_LABEL}. Shift them in the training loop"
+        rule = f"the id at the same position, or {IGNORED}. Shift them in the training loop"
         _refuse_first(block, name, _marked(column, is_wrong), rule)
         return np.asarray(is_target)
     if name == "attention_mask":
