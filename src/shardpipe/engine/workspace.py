@@ -8,7 +8,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -151,6 +151,15 @@ class Workspace:
     @property
     def is_publishing(self) -> bool:
         return (self.folder / "moves.json").exists()
+
+    @property
+    def scratch_url(self) -> str | None:
+        """Scratch space that all machines reach, for an output in object storage."""
+        return None
+
+    def uploader(self) -> Callable[[Path, FinishedShard], None] | None:
+        """Picklable; stages a shard from a folder on any machine. None if `staged` is shared."""
+        return None
 
     def commit(self, journal: dict[str, Any], finished: Sequence[FinishedShard]) -> None:
         """Record progress. `finished` are the shards that were completed since the last commit."""
