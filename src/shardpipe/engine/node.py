@@ -48,13 +48,19 @@ class Runner:
         if not self.workers:
             return _run_inline(job, tasks)
         work = self.processes.remote(job) if self.processes else job
-        return run_in_order(tasks, work, workers=self.workers, budget=self.budget, weigh=_weigh)
+        return run_in_order(
+            tasks, work, workers=self.workers, budget=self.budget, weigh=_weigh, is_idle=_is_idle
+        )
 
 
 def _run_inline(job: Callable[[Any], Steps], tasks: Generator[Any, None, None]) -> Steps:
     with contextlib.closing(tasks):
         for task in tasks:
             yield from job(task)
+
+
+def _is_idle(task: tuple[Any, ...]) -> bool:
+    return isinstance(task[0], Block) and not len(task[0])
 
 
 def _weigh(parts: tuple[Any, ...]) -> int:

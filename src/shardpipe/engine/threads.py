@@ -17,6 +17,7 @@ Task = TypeVar("Task")
 Item = TypeVar("Item")
 
 _TASKS_AHEAD_PER_WORKER = 3
+_MOST_TASKS = 4096
 _SHUTDOWN_SECONDS = 10
 
 
@@ -44,9 +45,13 @@ def run_in_order(
     workers: int,
     budget: int,
     weigh: Callable[[Task | Item], int],
+    is_idle: Callable[[Task], bool] = lambda _: False,
 ) -> Generator[Item, None, None]:
-    """Like chaining `work(task)` over all tasks, errors included, but run ahead on threads."""
-    pool = _Pool(work, workers, budget, weigh)
+    """Like chaining `work(task)` over all tasks, errors included, but run ahead on threads.
+
+    Idle tasks, such as the empty steps of a window that is filling, do not use up the look-ahead.
+    """
+    pool = _Pool(work, workers, budget, weigh, is_idle)
     try:
         pool.start(tasks)
         yield from pool.results()
@@ -60,6 +65,7 @@ class _Slot:
 
     task: Any
     weight: int
+    is_idle: bool = False
     items: deque[tuple[Any, int]] = field(default_factory=deque)
     done: bool = False
     error: BaseException | None = None
@@ -72,12 +78,14 @@ class _Pool(Generic[Task, Item]):
         workers: int,
         budget: int,
         weigh: Callable[[Task | Item], int],
+        is_idle: Callable[[Task], bool],
     ) -> None:
         self._work, self._workers, self._budget, self._weigh = work, workers, budget, weigh
+        self._is_idle = is_idle
         self._changed = threading.Condition()
         self._slots: deque[_Slot] = deque()
         self._unstarted: deque[_Slot] = deque()
-        self._held = 0
+        self._held = self._idle_slots = 0
         self._fed = self._stopped = False
         self._threads: list[threading.Thread] = []
         self._pid = os.getpid()
@@ -110,6 +118,7 @@ class _Pool(Generic[Task, Item]):
                 self._changed.notify_all()
                 if not head.items:
                     self._held -= self._slots.popleft().weight
+                    self._idle_slots -= head.is_idle
                     if head.error is not None:
                         raise head.error
                     continue
@@ -136,16 +145,18 @@ class _Pool(Generic[Task, Item]):
         ahead = _TASKS_AHEAD_PER_WORKER * self._workers
 
         def has_room() -> bool:
-            return not self._slots or (len(self._slots) < ahead and self._held < self._budget)
+            most = min(ahead + self._idle_slots, max(ahead, _MOST_TASKS))
+            return not self._slots or (len(self._slots) < most and self._held < self._budget)
 
         try:
             with contextlib.closing(tasks):
                 for task in tasks:
-                    slot = _Slot(task, self._weigh(task))
+                    slot = _Slot(task, self._weigh(task), self._is_idle(task))
                     with self._changed:
                         self._slots.append(slot)
                         self._unstarted.append(slot)
                         self._held += slot.weight
+                        self._idle_slots += slot.is_idle
                         if not self._wait(has_room):
                             return
         except BaseException as error:
