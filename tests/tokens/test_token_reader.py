@@ -49,7 +49,7 @@ def test_a_shuffled_epoch_decodes_each_frame_about_once(tmp_path, small_frames, 
     reader, decoded = view(store(tmp_path / "out", rows, rows_per_shard=700)), []
     gather = _native.gather_ids
     monkeypatch.setattr(_native, "gather_ids", lambda *args: decoded.append(gather(*args)))
-    seen = as_lists(reader.stream(shuffle=True, window="32KB"))
+    seen = as_lists(reader.stream(shuffle=True, window="16KB"))
     frames = len(flat_ids(rows)) / 64
     assert len(decoded) > 8
     assert frames <= sum(decoded) < 1.25 * frames

@@ -37,15 +37,16 @@ impl Texts<'_> {
     }
 }
 
+/// Boxed, because it holds SIMD vectors that need more alignment than Python objects have.
 #[pyclass(module = "shardpipe._native", frozen)]
-struct Tokenizer(core::Tokenizer);
+struct Tokenizer(Box<core::Tokenizer>);
 
 #[pymethods]
 impl Tokenizer {
     #[new]
     fn new(py: Python<'_>, json: &str) -> PyResult<Self> {
         let tokenizer = py.detach(|| core::Tokenizer::from_json(json));
-        tokenizer.map(Self).map_err(value_error)
+        Ok(Self(Box::new(tokenizer.map_err(value_error)?)))
     }
 
     fn json(&self) -> &str {

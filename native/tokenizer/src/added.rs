@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Anchored, Input, Match, MatchKind, StartKind};
 use foldhash::HashMap;
+use memchr::memmem;
 use regex_syntax::is_word_character;
 use serde::Deserialize;
 use tokenizers::{AddedToken, NormalizedString, Normalizer, NormalizerWrapper};
@@ -59,6 +60,8 @@ impl AddedTokens {
 pub struct Matcher {
     tokens: Vec<(u32, AddedToken)>,
     finder: AhoCorasick,
+    /// Two bytes that every token begins with, if so: a far quicker thing to search for.
+    lead: Option<memmem::Finder<'static>>,
     all_special: bool,
 }
 
@@ -66,7 +69,16 @@ impl Matcher {
     fn new(mut tokens: Vec<(u32, AddedToken)>) -> Result<Self> {
         tokens.retain(|(_, token)| !token.content.is_empty());
         tokens.sort_by_key(|(id, _)| *id);
+        let mut leads = tokens
+            .iter()
+            .map(|(_, token)| token.content.as_bytes().get(..2));
+        let lead = (leads.next().flatten()).filter(|&first| leads.all(|lead| lead == Some(first)));
+        let lead = lead.map(|lead| memmem::Finder::new(lead).into_owned());
         let finder = AhoCorasick::builder()
+            .start_kind(
+                lead.as_ref()
+                    .map_or(StartKind::Unanchored, |_| StartKind::Anchored),
+            )
             .match_kind(MatchKind::LeftmostLongest)
             .kind((tokens.len() <= 1024).then_some(AhoCorasickKind::DFA))
             .build(tokens.iter().map(|(_, token)| &token.content))
@@ -75,6 +87,7 @@ impl Matcher {
         Ok(Self {
             tokens,
             finder,
+            lead,
             all_special,
         })
     }
@@ -92,7 +105,9 @@ impl Matcher {
     ) -> Result<()> {
         let mut done = 0;
         if !self.is_empty() && (parse_special || !self.all_special) {
-            for found in self.finder.find_iter(text) {
+            let mut searched = 0;
+            while let Some(found) = self.find(text.as_bytes(), searched) {
+                searched = found.end();
                 let (id, token) = &self.tokens[found.pattern()];
                 if token.special && !parse_special {
                     continue;
@@ -114,6 +129,22 @@ impl Matcher {
             visit(Segment::Text(done..text.len()))?;
         }
         Ok(())
+    }
+
+    /// The leftmost token from byte `at` on, and of those the longest.
+    #[inline]
+    fn find(&self, text: &[u8], mut at: usize) -> Option<Match> {
+        let Some(lead) = &self.lead else {
+            return self.finder.find(Input::new(text).range(at..));
+        };
+        loop {
+            at += lead.find(&text[at..])?;
+            let here = Input::new(text).range(at..).anchored(Anchored::Yes);
+            if let Some(found) = self.finder.find(here) {
+                return Some(found);
+            }
+            at += 1;
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::pages;
 
 /// Small enough that a job's ids are still in the CPU's cache when they are gathered.
-const JOB_BYTES: usize = 128 << 10;
+const JOB_BYTES: usize = 32 << 10;
 
 /// An integer type that ids are stored in. The caller picks one that holds them all.
 pub trait Id: Copy + Send {

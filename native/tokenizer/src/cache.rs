@@ -68,9 +68,9 @@ impl<const BUCKETS: usize> Default for WordCache<BUCKETS> {
         let mut memory = vec![0; (BUCKETS + 1) * size_of::<Bucket>() / size_of::<u64>()];
         pages::prefer_huge(&mut memory);
         Self {
+            spilled_ids: Vec::with_capacity(memory.len() * 2),
+            spilled_words: Vec::with_capacity(memory.len() * 4),
             memory,
-            spilled_ids: vec![],
-            spilled_words: vec![],
         }
     }
 }

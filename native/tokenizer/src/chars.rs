@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use once_cell::race::OnceBox;
 use tokenizers::utils::SysRegex;
+use unicode_categories::UnicodeCategories;
 use unicode_normalization as new_tables;
 use unicode_normalization_alignments as old_tables;
 
@@ -57,13 +58,17 @@ pub fn any_has(text: &str, wanted: u8) -> bool {
 
 #[cold]
 fn look_up(c: char) -> u8 {
-    static CLASSES: OnceBox<[SysRegex; 3]> = OnceBox::new();
-    let compile = |class| SysRegex::new(class).expect("the pattern is valid");
-    let classes = CLASSES.get_or_init(|| Box::new([r"\p{L}", r"\p{N}", r"\s"].map(compile)));
+    const PATTERNS: [&str; 5] = [r"\p{L}", r"\p{N}", r"\s", r"\p{P}", r"\p{Cn}"];
+    static CLASSES: OnceBox<[SysRegex; 5]> = OnceBox::new();
+    let compile = |pattern| SysRegex::new(pattern).expect("the pattern is valid");
+    let classes = CLASSES.get_or_init(|| Box::new(PATTERNS.map(compile)));
     let text = c.to_string();
-    let [letter, number, space] =
+    let [letter, number, space, punctuation, unassigned] =
         (classes.each_ref()).map(|class| class.find_iter(&text).next().is_some());
 
+    // The 1.0 engine has Unicode 17, where U+0295 is no longer lower case. The 0.23 engine has
+    // Unicode 16 in its regexes, and a much older table of punctuation.
+    let classes_differ = unassigned || c == '\u{295}' || punctuation != c.is_punctuation();
     let is_nfc = old_tables::is_nfc_quick(once(c)) == old_tables::IsNormalized::Yes
         && old_tables::char::canonical_combining_class(c) == 0;
     let facts = [
@@ -73,7 +78,7 @@ fn look_up(c: char) -> u8 {
         (c.is_numeric(), DIGIT),
         (!is_nfc, NOT_NFC),
         (forms_differ(c), DISPUTED_FORM),
-        (false, DISPUTED_CLASS),
+        (classes_differ, DISPUTED_CLASS),
     ];
     let flags = (facts.iter().filter(|fact| fact.0)).fold(KNOWN, |all, fact| all | fact.1);
     FLAGS[c as usize].store(flags, Relaxed);

@@ -18,6 +18,13 @@ impl<T: Default> Pool<T> {
             None => work(&mut T::default()),
         }
     }
+
+    /// Frees whatever is not in use.
+    pub fn clear(&self) {
+        for mut slot in self.0.iter().filter_map(|slot| slot.try_lock().ok()) {
+            *slot = None;
+        }
+    }
 }
 
 #[cfg(test)]

@@ -40,6 +40,12 @@ impl<'a> Spec<'a> {
         self.table(name).unwrap_or_default()
     }
 
+    /// Whether a field of the model is there, and not empty, zero or false.
+    pub fn sets(&self, name: &str) -> bool {
+        let value = self.option(name);
+        !(value.is_null() || value == "" || value == 0.0 || value == false)
+    }
+
     pub fn table<T: Deserialize<'a>>(&self, name: &str) -> Result<T> {
         let field = self.model.get(name);
         let field = field.ok_or_else(|| Error::Invalid(format!("the model has no `{name}`")))?;

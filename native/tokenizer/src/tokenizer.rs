@@ -17,6 +17,8 @@ use crate::spec::{Spec, Vocab};
 
 /// Positions within a text are 32 bits wide, and normalization can lengthen it.
 const MAX_TEXT_BYTES: usize = 1 << 30;
+/// Such a text leaves working buffers that are too large to keep.
+const HUGE_TEXT_BYTES: usize = 8 << 20;
 
 pub struct Tokenizer {
     json: String,
@@ -33,7 +35,7 @@ pub struct Tokenizer {
 
 enum Engine {
     ByteBpe(Box<ByteBpe>, Pool<bpe::Scratch>),
-    Modern(Modern, Pool<modern::Scratch>),
+    Modern(Box<Modern>, Pool<modern::Scratch>),
     Reference,
 }
 
@@ -126,7 +128,7 @@ impl Tokenizer {
             parse_special,
             threads,
         } = options;
-        batch::run(texts, *threads, |jobs| {
+        let rows = batch::run(texts, *threads, |jobs| {
             self.with_encoder(*parse_special, &mut |encode| {
                 jobs.work(|index, rows| {
                     let (text, start) = (texts[index], rows.ids.len());
@@ -140,7 +142,15 @@ impl Tokenizer {
                     Ok(())
                 });
             });
-        })
+        });
+        if texts.iter().any(|text| text.len() > HUGE_TEXT_BYTES) {
+            match &self.engine {
+                Engine::ByteBpe(_, pool) => pool.clear(),
+                Engine::Modern(_, pool) => pool.clear(),
+                Engine::Reference => {}
+            }
+        }
+        rows
     }
 
     pub fn spans(&self, texts: &[&[u8]], parse_special: bool) -> Result<Spans> {
@@ -212,8 +222,9 @@ fn choose_engine(spec: &Spec, vocab: &Arc<Vocab>, added: &AddedTokens) -> Result
         Err(Error::Unsupported(reason)) => reason,
         Err(error) => return Err(error),
     };
-    match Modern::new(spec, &added.normalized) {
-        Ok(engine) => Ok((Engine::Modern(engine, Pool::new()), not_ours)),
+    match Modern::new(spec, vocab, &added.normalized) {
+        Ok(engine) => Ok((Engine::Modern(engine.into(), Pool::new()), not_ours)),
+        Err(Error::Unsupported(same)) if same == not_ours => Ok((Engine::Reference, same)),
         Err(error) => Ok((Engine::Reference, format!("{not_ours}, and {error}"))),
     }
 }

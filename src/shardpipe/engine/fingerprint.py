@@ -97,7 +97,8 @@ def _spell(value: Any, parents: tuple[int, ...]) -> str:
 
 def _spell_array(array: torch.Tensor | np.ndarray[Any, Any], spell: Any) -> str:
     if isinstance(array, torch.Tensor):
-        data = array.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
     elif isinstance(array, np.memmap):
         return f"memmap({array.filename}, {array.dtype}, {array.shape})"
     elif array.dtype.hasobject:

@@ -124,9 +124,15 @@ def _inside(name: str) -> str:
     return name
 
 
+def _checksum(value: str) -> str:
+    if not re.fullmatch("[0-9a-f]{16}", value):
+        raise ValueError(f"{value!r} is not a checksum")
+    return value
+
+
 def _files(files: Mapping[str, Any]) -> dict[str, FileSum]:
     return {
-        _inside(name): {"size": _count(file["size"]), "xxh3": str(file["xxh3"])}
+        _inside(name): {"size": _count(file["size"]), "xxh3": _checksum(file["xxh3"])}
         for name, file in files.items()
     }
 

@@ -22,6 +22,8 @@ from shardpipe.errors import Reject
 _SMALLEST_MAPPED = 2**20  # a process may hold only some 65,000 maps
 _READ_BYTES = 2**19
 _ZIP_MAGIC = b"PK\x03\x04"
+_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_HEAD_BYTES = 32
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _REFUSED = re.compile(r"GLOBAL (\S+)|but got <class '([^']+)'>")
 
@@ -32,7 +34,11 @@ def read_torch(file: IO[bytes], *, weights_only: bool, mmap: bool) -> Any:
     file.seek(0)
     if size < _SMALLEST_MAPPED:
         file = io.BytesIO(file.read())
-    is_uncompressed_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC and _check_zip(file, size)
+    head = file.read(_HEAD_BYTES)
+    is_zip = head.startswith(_ZIP_MAGIC)
+    if not is_zip and _LEGACY_MAGIC not in head:
+        raise ValueError("it is not a file of torch.save")
+    is_uncompressed_zip = is_zip and _check_zip(file, size)
     path = file.name if isinstance(file, io.BufferedReader) else None
     # torch would map compressed bytes as if they were the tensor.
     is_mapped = mmap and is_uncompressed_zip and isinstance(path, str)
@@ -54,10 +60,11 @@ def read_torch(file: IO[bytes], *, weights_only: bool, mmap: bool) -> Any:
 
 
 def _refusal(message: str) -> Reject:
-    advice = "If you trust the file, use load_torch(weights_only=False) or --unsafe-pickle."
+    cause = "torch cannot load its old format or its pickle protocol safely"
     if named := _REFUSED.search(message):
-        return Reject("unsafe_pickle", f"it holds a {named[1] or named[2]}. {advice}")
-    return Reject("corrupt", "it is no file of torch.save, or its pickle protocol is not 2")
+        cause = f"it holds a {named[1] or named[2]}"
+    advice = "If you trust the file, use load_torch(weights_only=False) or --unsafe-pickle."
+    return Reject("unsafe_pickle", f"{cause}. {advice}")
 
 
 def _check_zip(file: IO[bytes], size: int) -> bool:

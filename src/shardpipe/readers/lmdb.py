@@ -56,7 +56,10 @@ class LMDBReader(Reader):
             self._stamps = [self._stamp(name) for name in self._files]
             counts, stated = self._survey()
         else:
-            if any(len(shard.files) != 1 for shard in self.manifest.shards):
+            needed = sum(field.row_bytes or 0 for field in self.manifest.fields.values())
+            stored = sum(file["size"] for file in self.manifest.files.values())
+            is_too_small = needed * self.manifest.rows > stored
+            if is_too_small or any(len(shard.files) != 1 for shard in self.manifest.shards):
                 raise DamagedDataError(f"the manifest of {self.location} is not that of an LMDB")
             self._files = [name for shard in self.manifest.shards for name in shard.files]
             self._stamps = [self._stamp(self.manifest.name)] * len(self._files)

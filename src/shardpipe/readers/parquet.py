@@ -70,6 +70,8 @@ class ParquetReader(ShardFilesReader):
         self._run_files = np.repeat(np.arange(len(groups)), [len(file) for file in groups])
         self._run_edges = offsets_of(self._runs[:, 2])
         self._row_edges = offsets_of([sum(run[2] for run in file) for file in groups])
+        if len(self) and not self.fields:
+            raise InputError(f"{self.location} has rows, but no columns to read")
         self._groups = Handles(max(2, min(_CACHED_BYTES // self._largest_group, _CACHED_GROUPS)))
 
     def _listed_groups(self, manifest: Manifest) -> Iterator[list[tuple[int, int, int]]]:

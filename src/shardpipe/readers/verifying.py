@@ -15,10 +15,10 @@ from shardpipe.cores import usable_cores
 from shardpipe.disk import FileSum
 from shardpipe.engine.workspace import refuse_unfinished
 from shardpipe.errors import DamagedDataError, UnfinishedError
-from shardpipe.formats.manifest import manifest_names, read_manifest
+from shardpipe.formats.manifest import MANIFEST_NAME, manifest_names, read_manifest
 from shardpipe.printing import counted, printable
 from shardpipe.readers.base import Reader
-from shardpipe.readers.detecting import begun_parts, find_splits, reader_for
+from shardpipe.readers.detecting import begun_parts, find_format, find_splits, reader_for
 from shardpipe.readers.scanning import ordered_runs
 from shardpipe.storage.folder import Folder
 from shardpipe.storage.inputs import some_of
@@ -99,7 +99,7 @@ def verify(
 def _listed_files(folder: Folder, result: Verification) -> dict[str, FileSum]:
     files: dict[str, FileSum] = {}
     manifests = []
-    for name in manifest_names(folder):
+    for name in list(manifest_names(folder)) or _stranded_manifests(folder):
         try:
             if (manifest := read_manifest(folder, name)) is None:
                 continue
@@ -121,6 +121,11 @@ def _listed_files(folder: Folder, result: Verification) -> dict[str, FileSum]:
             except UnfinishedError as error:
                 result.problems.append(" ".join(str(error).split()))
     return files
+
+
+def _stranded_manifests(folder: Folder) -> list[str]:
+    """A zarr group's manifest is in an array, where it is not found if the group's file is lost."""
+    return [] if find_format(folder) else [f"{name}/{MANIFEST_NAME}" for name in folder.names()]
 
 
 def _check_files(folder: Folder, names: Sequence[str], files: Mapping[str, FileSum]) -> list[str]:

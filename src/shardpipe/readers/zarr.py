@@ -13,7 +13,7 @@ import numpy as np
 from shardpipe.columns import Columns, Indices, concat_columns
 from shardpipe.engine.fingerprint import describe
 from shardpipe.engine.order import Locality
-from shardpipe.errors import InputError, ShardpipeWarning, UsageError
+from shardpipe.errors import DamagedDataError, InputError, ShardpipeWarning, UsageError
 from shardpipe.formats.fields import Field
 from shardpipe.formats.manifest import Manifest
 from shardpipe.formats.zarr.files import ChunkFiles
@@ -56,6 +56,9 @@ class ZarrReader(Reader):
         manifest = self.manifest
         files = ChunkFiles(self.folder, manifest)
         if manifest is not None:
+            copied = manifest.settings.get("copied", [])
+            if not isinstance(copied, list) or not all(isinstance(x, str) for x in copied):
+                raise DamagedDataError(f"the manifest of {self.location} is not that of a zarr")
             files.check_metadata(manifest)
         self.hierarchy = Hierarchy.read(self.folder)
         """The group's format version, attributes and metadata."""
@@ -107,6 +110,8 @@ class ZarrReader(Reader):
         if index_array is None and self.manifest is not None:
             rows, copied = self.manifest.rows, self.manifest.settings.get("copied", ())
             names = dict.fromkeys([*self.manifest.fields, *lengths])
+            if rows and rows not in (size for x, size in lengths.items() if x not in copied):
+                raise DamagedDataError(f"no array of {self.location} has the listed {rows} rows")
             return rows, [x for x in names if lengths.get(x) == rows and x not in copied]
         by_length = defaultdict(list)
         for name, length in lengths.items():

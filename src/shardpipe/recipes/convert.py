@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import warnings
 from collections import Counter
@@ -76,7 +75,7 @@ def convert(
     if to in _EXPORTS:
         return _export([(part, sink_for(part)) for part in parts], options)
     if to == "tokens" and isinstance(parts[0].reader, sp.TokenReader):
-        first, *rest = (x.pipe.map_batches(_labeller(x.split), format="columns") for x in parts)
+        first, *rest = map(_labelled, parts)
         settings["split_field"] = "split"
         return first.concat(*rest).write(sink_for(parts[0]), **options)
     names = ", ".join(str(part.split) for part in parts)
@@ -99,7 +98,7 @@ def _carried_over(to: str, part: Part, fields: Sequence[str] | None) -> dict[str
         warnings.warn(message, sp.ShardpipeWarning, stacklevel=3)
     if to == "tokens" and isinstance(reader, sp.TokenReader):
         stored = reader.manifest.settings if reader.manifest else {}
-        kept = {name: stored[name] for name in ("level", "length", "pad_id") if name in stored}
+        kept = {name: x for name, x in stored.items() if name in ("level", "length", "pad_id")}
         layout = reader.layout if kept or reader.layout != "padded" else "documents"
         return {"tokenizer": reader.tokenizer, "dtype": reader.dtype, "layout": layout, **kept}
     if to in ("lmdb", "memmap"):
@@ -116,12 +115,11 @@ def _ragged(reader: sp.Reader) -> list[str]:
     return [name for name in names if len({sp.Field.of(row[name]) for row in rows}) > 1]
 
 
-def _labeller(split: str | None) -> Any:
-    return functools.partial(_with_split, split)
-
-
-def _with_split(split: str, columns: dict[str, Any]) -> dict[str, Any]:
-    return {**columns, "split": [split] * len(columns["input_ids"])}
+def _labelled(part: Part) -> sp.Pipe:
+    split = part.split
+    return part.pipe.map_batches(
+        lambda columns: {**columns, "split": [split] * len(columns["input_ids"])}, format="columns"
+    )
 
 
 def _export(jobs: Sequence[tuple[Part, sp.ManifestSink]], options: sp.WriteOptions) -> sp.Report:
@@ -129,12 +127,12 @@ def _export(jobs: Sequence[tuple[Part, sp.ManifestSink]], options: sp.WriteOptio
     reports = []
     for part, sink in jobs:
         try:
-            may_be_empty: sp.WriteOptions = {"allow_empty": True} if reports else {}
-            reports.append(part.pipe.write(sink, **{**options, **may_be_empty}))
+            reports.append(part.pipe.write(sink, **options))
         except sp.OutputExistsError:
             if sink is jobs[-1][1] or (report := _finished_earlier(part, sink)) is None:
                 raise
             reports.append(report)
+        options["allow_empty"] = True  # a small dataset may have no validation rows
     return replace(
         reports[-1],
         written=sum(report.written for report in reports),

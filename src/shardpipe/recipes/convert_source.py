@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import shardpipe as sp
 from shardpipe.formats.webdataset import COMPRESSED_SUFFIXES
@@ -40,7 +41,7 @@ def read_parts(
             return [Part(None, pipe.select(*fields) if fields else pipe)]
     reader = reader_for(folder, split)
     can_skip_columns = fields and "columns" in inspect.signature(reader).parameters
-    options = {"columns": list(fields or ())} if can_skip_columns else {}
+    options: dict[str, Any] = {"columns": list(fields or ())} if can_skip_columns else {}
     splits = find_splits(folder, reader.format)
     if not splits or (split is None and len(splits) == 1):
         return [_scan(splits[0] if splits else None, sp.open(folder, **options), fields)]

@@ -31,7 +31,7 @@ from shardpipe.sinks.base import ManifestSink, check_names, encode_values, infer
 from shardpipe.storage.locate import PathLike
 
 _PENDING_BYTES = 128 * 2**20  # of all shards together
-_TRANSACTION_BYTES = 16 * 2**20
+_TRANSACTION_BYTES = 4_000_000  # malloc would give the pages of larger ones back each time
 _ENTRY_BYTES = 256  # what a pending entry costs beyond its value
 _MIB = 2**20
 

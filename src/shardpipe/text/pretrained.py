@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardpipe.errors import InputError, UsageError
+from shardpipe.errors import InputError, NoInputError, UsageError
 
 _HOW_TO_SAVE = (
     "transformers writes one with AutoTokenizer.from_pretrained(...).save_pretrained(DIR)."
@@ -34,10 +34,10 @@ def find_files(source: object, revision: str | None = None) -> TokenizerFiles:
     if os.path.exists(path):
         main = path / "tokenizer.json" if path.is_dir() else path
         if not main.is_file():
-            raise InputError(f"{path} has no tokenizer.json. {_HOW_TO_SAVE}")
+            raise NoInputError(f"{path} has no tokenizer.json. {_HOW_TO_SAVE}")
         return _from_files(str(source), main, main.with_name)
     if not isinstance(source, str) or source.startswith(("/", ".", "~")) or path.suffix == ".json":
-        raise InputError(f"the tokenizer {source} does not exist. Check the path.")
+        raise NoInputError(f"the tokenizer {source} does not exist. Check the path.")
     return _from_hub(source, revision)
 
 
@@ -49,7 +49,7 @@ def token_text(entry: object) -> str | None:
 
 def _from_hub(name: str, revision: str | None) -> TokenizerFiles:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.utils import EntryNotFoundError
+    from huggingface_hub.utils import EntryNotFoundError  # type: ignore[attr-defined]
 
     def beside(filename: str) -> Path | None:
         # A snapshot is named after its commit, whose files never change once they are cached.

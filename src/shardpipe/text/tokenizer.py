@@ -13,6 +13,7 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from shardpipe import _native
+from shardpipe.arguments import whole_number
 from shardpipe.cores import usable_cores
 from shardpipe.errors import InputError, UsageError
 from shardpipe.text.native_texts import Texts, call_with_texts
@@ -73,8 +74,8 @@ class Tokenizer:
     ) -> None:
         ids = {"pad": pad_id, "unk": unk_id, "bos": bos_id, "eos": eos_id}
         for role, id_ in ids.items():
-            if id_ is not None and not (hasattr(id_, "__index__") and 0 <= id_ < 2**32):
-                raise UsageError(f"{role}_id is {id_!r}; expected an id from 0, or None.")
+            if id_ is not None and whole_number(f"{role}_id", id_, 0) >= 2**32:
+                raise UsageError(f"{role}_id must fit in 32 bits, and {id_} does not.")
         self._load(TokenizerFiles(name, bpe_json(vocab, merges, ids)), ids)
 
     @classmethod
@@ -165,7 +166,7 @@ class Tokenizer:
         of its text, and keeps its closing ids.
         """
         framing = len(self.opening_ids) + len(self.closing_ids)
-        if max_length != 0 and max_length <= framing:
+        if 0 < whole_number("max_length", max_length, 0) <= framing:
             raise UsageError(
                 f"max_length is {max_length}, but {self.name} puts {framing} special tokens round "
                 f"a document. Pass at least {framing + 1}, or 0 for no limit."
@@ -274,9 +275,8 @@ class Tokenizer:
     def _encode(
         self, texts: Texts, frame: _Frame, parse_special: bool, threads: int | None
     ) -> Documents:
-        if threads is not None and threads < 1:
-            raise UsageError(f"threads is {threads}; pass at least 1, or None for every core.")
-        settings = (frame, parse_special, threads or usable_cores(), self.dtype == np.uint32)
+        threads = usable_cores() if threads is None else whole_number("threads", threads)
+        settings = (frame, parse_special, threads, self.dtype == np.uint32)
         rows = call_with_texts(lambda native: self._native.encode(native, *settings), texts)
         if not self._told_of_diversion and self._native.diverted():
             self._told_of_diversion = True

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::hint::select_unpredictable;
 
 use super::pairs::NO_MERGE;
 use super::table::MergeTable;
@@ -137,38 +138,39 @@ impl Merger {
 /// For 2 to `N` symbols. A bit mask marks those that are left, so nothing has to move.
 #[inline]
 fn merge_by_scan<const N: usize>(table: &MergeTable, symbols: &[u32], out: &mut Vec<u32>) {
-    // The position is in the low bits, so the least candidate is the leftmost of lowest rank.
     const NONE: u32 = NO_MERGE << 8;
-    let candidate = |left, right, at: usize| table.pairs.rank(left, right) << 8 | at as u32;
     let (mut ids, mut candidates) = ([0; N], [NONE; N]);
+    // What each candidate would make, read early so that the read overlaps with others.
+    let mut made = [0; N];
     ids[..symbols.len()].copy_from_slice(symbols);
     for (at, pair) in symbols.windows(2).enumerate() {
-        candidates[at] = candidate(pair[0], pair[1], at);
+        (candidates[at], made[at]) = candidate(table, pair[0], pair[1], at);
     }
     let mut alive = u64::MAX >> (64 - symbols.len());
-    while let best @ ..NONE = candidates[..symbols.len()]
-        .iter()
-        .fold(NONE, |a, &b| a.min(b))
-    {
+    let first = |bits: u64| bits.trailing_zeros() as usize % N;
+    while let Some(best @ ..NONE) = candidates[..symbols.len()].iter().copied().reduce(u32::min) {
         let at = (best & 0xFF) as usize % N;
-        let after = alive & !1 << at;
-        let gone = after.trailing_zeros() as usize % N;
+        let gone = first(alive & !1 << at);
         alive &= !(1 << gone);
-        ids[at] = table.merged[(best >> 8) as usize];
-        candidates[gone] = NONE;
+        (ids[at], candidates[gone]) = (made[at], NONE);
 
-        let (before, after) = (alive & !(u64::MAX << at), after & (after - 1));
-        let (previous, next) = (
-            (before | 1).ilog2() as usize % N,
-            after.trailing_zeros() as usize % N,
-        );
-        // At either end these are bogus and get overwritten, which is cheaper than a branch.
-        let with_next = candidate(ids[at], ids[next], at);
-        candidates[previous] = candidate(ids[previous], ids[at], previous);
-        candidates[at] = std::hint::select_unpredictable(after == 0, NONE, with_next);
+        // At either end a neighbour is bogus and is overwritten, which is cheaper than a branch.
+        let (before, after) = (alive & !(u64::MAX << at), alive & !1 << at);
+        let previous = (before | 1).ilog2() as usize % N;
+        let with_next = candidate(table, ids[at], ids[first(after)], at);
+        (candidates[previous], made[previous]) = candidate(table, ids[previous], ids[at], previous);
+        (candidates[at], made[at]) = select_unpredictable(after == 0, (NONE, 0), with_next);
     }
     while alive != 0 {
-        out.push(ids[alive.trailing_zeros() as usize % N]);
+        out.push(ids[first(alive)]);
         alive &= alive - 1;
     }
+}
+
+/// The rank and position of a pair, so that the least is the leftmost of lowest rank, and its id.
+#[inline(always)]
+fn candidate(table: &MergeTable, left: u32, right: u32, at: usize) -> (u32, u32) {
+    let rank = table.pairs.rank(left, right);
+    let id = table.merged[(table.merged.len() - 1).min(rank as usize)];
+    (rank << 8 | at as u32, id)
 }

@@ -1,5 +1,7 @@
 //! A flat table from a pair of ids to the rank of their merge.
 
+use std::hint::select_unpredictable;
+
 /// Ids and ranks each take this many bits of an entry.
 const BITS: u32 = 21;
 /// The rank of a pair that does not merge. Every id and every real rank is lower.
@@ -9,6 +11,9 @@ const EMPTY: u64 = u64::MAX;
 /// A cuckoo table: a pair is in one of two places, so a lookup needs no branch.
 pub struct PairRanks {
     entries: Vec<u64>,
+    /// Eight bits of each entry's hash. They stay in the CPU's cache, which the entries do not,
+    /// and most lookups need no more.
+    tags: Vec<u8>,
     seed: u64,
 }
 
@@ -19,6 +24,7 @@ impl PairRanks {
         let attempt = |attempt: u64| {
             let mut table = Self {
                 entries: vec![EMPTY; size << (attempt / 4)],
+                tags: vec![0; size << (attempt / 4)],
                 seed: 0x9E37_79B9_7F4A_7C15_u64.wrapping_mul(2 * attempt + 1),
             };
             let mut ranked = pairs.iter().zip(0..);
@@ -28,34 +34,40 @@ impl PairRanks {
         (0..).find_map(attempt).expect("a larger table fits")
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn rank(&self, left: u32, right: u32) -> u32 {
         let key = key(left, right);
         // The entry of this pair leaves just its rank; any other leaves high bits too.
-        let [first, second] = self.places(key).map(|at| self.entries[at] ^ key << BITS);
-        first.min(second).min(NO_MERGE.into()) as u32
+        let (places, tag) = self.locate(key);
+        let read = |at: usize| {
+            let at = select_unpredictable(self.tags[at] == tag, at, 0);
+            self.entries[at] ^ key << BITS
+        };
+        read(places[0]).min(read(places[1])).min(NO_MERGE.into()) as u32
     }
 
     #[inline]
-    fn places(&self, key: u64) -> [usize; 2] {
+    fn locate(&self, key: u64) -> ([usize; 2], u8) {
         let product = u128::from(key ^ 0xD6E8_FEB8_6659_FD93) * u128::from(self.seed);
         let hash = product as u64 ^ (product >> 64) as u64;
-        [hash >> 8, hash >> 36].map(|bits| bits as usize & (self.entries.len() - 1))
+        let place = |bits: u64| bits as usize & (self.entries.len() - 1);
+        ([place(hash >> 8), place(hash >> 36)], hash as u8)
     }
 
     fn insert(&mut self, key: u64, rank: u64) -> bool {
         let mut entry = key << BITS | rank;
-        let [mut at, other] = self.places(key);
+        let [mut at, other] = self.locate(key).0;
         if self.entries[other] >> BITS == key {
             at = other;
         }
         for _ in 0..200 {
+            self.tags[at] = self.locate(entry >> BITS).1;
             let evicted = std::mem::replace(&mut self.entries[at], entry);
             if evicted == EMPTY || evicted >> BITS == entry >> BITS {
                 return true;
             }
             entry = evicted;
-            let [first, second] = self.places(entry >> BITS);
+            let [first, second] = self.locate(entry >> BITS).0;
             at = if at == first { second } else { first };
         }
         false

@@ -14,7 +14,7 @@ use crate::spec::{Spec, Vocab};
 pub struct MergeTable {
     pub byte_ids: [Option<u32>; 256],
     pub pairs: PairRanks,
-    /// By rank, the id that the merge makes.
+    /// By rank, the id that the merge makes; then one spare entry.
     pub merged: Vec<u32>,
     /// By id, the length of the token in bytes.
     pub lengths: Vec<u32>,
@@ -29,7 +29,7 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 impl MergeTable {
     pub fn new(spec: &Spec, vocab: &Vocab) -> Result<Self> {
         if let Ok(pairs) = spec.table::<Vec<(Text, Text)>>("merges") {
-            return Self::build(vocab, pairs.iter().map(|(a, b)| Ok((&*a.0, &*b.0))));
+            return Self::build(spec, vocab, pairs.iter().map(|(a, b)| Ok((&*a.0, &*b.0))));
         }
         let lines: Vec<Text> = spec.table("merges")?;
         let lines = lines.iter().filter(|line| !line.0.starts_with("#version"));
@@ -37,18 +37,15 @@ impl MergeTable {
             (line.split_once(' '))
                 .ok_or_else(|| Error::Invalid(format!("the merge {line:?} is not two tokens")))
         });
-        Self::build(vocab, pairs)
+        Self::build(spec, vocab, pairs)
     }
 
     fn build<'a>(
+        spec: &Spec,
         vocab: &Vocab,
         merges: impl Iterator<Item = Result<(&'a str, &'a str)>>,
     ) -> Result<Self> {
-        let lengths = token_lengths(vocab)?;
-        let byte_ids = std::array::from_fn(|byte| {
-            let spelled = char_of(byte as u8).to_string();
-            vocab.ids.get(spelled.as_str()).copied()
-        });
+        let mut lengths = token_lengths(vocab)?;
         let (mut pairs, mut merged, mut joined) = (vec![], vec![], String::new());
         let mut joins = Box::new([[false; 256]; 256]);
         for merge in merges {
@@ -69,11 +66,33 @@ impl MergeTable {
             }
         }
         require(pairs.len() < NO_MERGE as usize, "it has too many merges")?;
-        // A byte without a token is dropped, which lets its neighbours meet.
-        for missing in (0..256).filter(|&byte| byte_ids[byte].is_none()) {
-            joins[missing] = [true; 256];
-            joins.iter_mut().for_each(|row| row[missing] = true);
+        let mut byte_ids: [_; 256] = std::array::from_fn(|byte| {
+            let spelled = char_of(byte as u8).to_string();
+            vocab.ids.get(spelled.as_str()).copied()
+        });
+        let in_utf8 = (0..0xC0).chain(0xC2..0xF5);
+        let missing = Vec::from_iter(in_utf8.filter(|&byte| byte_ids[byte].is_none()));
+        if !missing.is_empty() {
+            match stand_in(spec, vocab)? {
+                Some(unk) => {
+                    let takes_part = pairs.iter().any(|pair| pair.0 == unk || pair.1 == unk);
+                    require(
+                        !takes_part && !merged.contains(&unk),
+                        "its unknown token merges",
+                    )?;
+                    lengths[unk as usize] = 1;
+                    missing.iter().for_each(|&byte| byte_ids[byte] = Some(unk));
+                }
+                // A byte that is dropped lets its neighbours meet.
+                None => {
+                    for byte in missing {
+                        joins[byte] = [true; 256];
+                        joins.iter_mut().for_each(|row| row[byte] = true);
+                    }
+                }
+            }
         }
+        merged.push(0);
         Ok(Self {
             byte_ids,
             pairs: PairRanks::new(&pairs),
@@ -81,13 +100,6 @@ impl MergeTable {
             lengths,
             joins,
         })
-    }
-
-    /// Whether each byte that UTF-8 can hold has a token.
-    pub fn has_all_bytes(&self) -> bool {
-        (0..0xC0)
-            .chain(0xC2..0xF5)
-            .all(|byte| self.byte_ids[byte].is_some())
     }
 
     /// Cuts a word into pieces that can be merged one by one, because no merge joins them.
@@ -109,6 +121,18 @@ impl MergeTable {
         }
         pieces.push(Word::new(start..word.end));
     }
+}
+
+/// The id that each byte without a token becomes, or `None` if such a byte is dropped.
+fn stand_in(spec: &Spec, vocab: &Vocab) -> Result<Option<u32>> {
+    let unk_token = spec.option("unk_token");
+    let unk = unk_token.as_str().and_then(|token| vocab.ids.get(token));
+    let is_plain = unk_token.is_null() || unk.is_some() && !spec.sets("fuse_unk");
+    require(
+        is_plain && !spec.sets("byte_fallback"),
+        "it has unusual stand-ins for bytes that its vocabulary lacks",
+    )?;
+    Ok(unk.copied())
 }
 
 fn token_lengths(vocab: &Vocab) -> Result<Vec<u32>> {

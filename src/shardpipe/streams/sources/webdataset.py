@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -38,7 +38,8 @@ def read_webdataset(paths: Paths, *, decode: bool = True, unpickle: bool = False
     kind = WebDataset(Decoder(decode, unpickle))
     files: dict[InputFile, FileFormat] = {}
     roots = []
-    for found in map(find_inputs, paths if isinstance(paths, list | tuple) else [paths]):
+    is_list = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    for found in map(find_inputs, paths if is_list else [paths]):  # type: ignore[arg-type]
         tars = [file for file in found.files if file.name.lower().endswith(kind.suffixes)]
         if not tars and found.kind != "file":
             raise NoInputError(

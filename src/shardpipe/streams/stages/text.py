@@ -161,4 +161,5 @@ def _text_block(block: Block, columns: Columns, keep: Iterable[str]) -> Block:
 
 
 def _without_empty(block: Block, context: StageContext) -> Block:
-    return context.keep(block, pc.binary_length(block.column(TEXT)).to_numpy() > 0, "empty")
+    sizes = np.from_dlpack(pc.binary_length(block.column(TEXT)))  # to_numpy would import pandas
+    return context.keep(block, sizes > 0, "empty")

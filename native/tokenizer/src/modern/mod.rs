@@ -1,24 +1,27 @@
 //! Hugging Face's 1.0 engine, driven step by step so that each thread owns its working memory.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
+mod load;
 
-use serde_json::value::{RawValue, to_raw_value};
-use serde_json::{Value, json};
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use serde_json::Value;
 use tk_encode::pipeline::{
     Model, PipelineModelScratch, PipelineNormalizer, PipelineToken, PipelineTokenizer,
     PreTokenizer, PreTokenizerScratch, Span, normalize_all,
 };
 
 use crate::added::{Matcher, Segment};
+use crate::bpe::{self, ByteModel};
 use crate::cache::{Word, WordCache};
 use crate::chars;
-use crate::error::{Error, Result, require};
-use crate::reference::guarded;
-use crate::spec::{Spec, kind};
+use crate::error::{Error, Result};
+use crate::spec::{Spec, Vocab, kind};
 
 pub struct Modern {
     pipeline: PipelineTokenizer,
+    /// Stands in for the pipeline's byte-level BPE, which errs when merges are out of order.
+    byte_model: Option<ByteModel>,
     /// How many of the pipeline's normalizers the file declares. The rest stand in for its
     /// pre-tokenizer, so they must run after the added tokens are found.
     declared_normalizers: usize,
@@ -38,17 +41,17 @@ pub struct Scratch {
 #[derive(Default)]
 struct StepScratch {
     model: Option<PipelineModelScratch>,
+    byte_model: Option<bpe::Scratch>,
     split: PreTokenizerScratch,
     spans: Vec<Span>,
     tokens: Vec<PipelineToken>,
 }
 
 impl Modern {
-    pub fn new(spec: &Spec, added: &Matcher) -> Result<Self> {
+    pub fn new(spec: &Spec, vocab: &Arc<Vocab>, added: &Matcher) -> Result<Self> {
         let (normalizers, pre_tokenizers) = (spec.normalizers(), spec.pre_tokenizers());
-        check_agreement(spec, &normalizers, &pre_tokenizers)?;
-        let pipeline = guarded(|| tk_serialize::from_json(&canonical_json(spec)?))
-            .map_err(|cause| Error::Unsupported(format!("the 1.0 engine refuses it: {cause}")))?;
+        let byte_level = pre_tokenizers.iter().any(|step| kind(step) == "ByteLevel");
+        let pipeline = load::pipeline(spec, byte_level)?;
         let is_lowered = |step: &&_| matches!(step, PipelineNormalizer::Metaspace(_));
         let lowered = pipeline.get_normalizers().iter().filter(is_lowered).count();
         let uses_tables = |step: &&Value| {
@@ -57,6 +60,9 @@ impl Modern {
         let mut engine = Self {
             declared_normalizers: pipeline.get_normalizers().len() - lowered,
             pipeline,
+            byte_model: byte_level
+                .then(|| ByteModel::new(spec, vocab))
+                .transpose()?,
             disputed: match normalizers.iter().any(uses_tables) {
                 true => chars::DISPUTED_CLASS | chars::DISPUTED_FORM,
                 false => chars::DISPUTED_CLASS,
@@ -117,15 +123,21 @@ impl Modern {
         if text.is_empty() {
             return Ok(());
         }
-        let model = self.pipeline.get_model();
-        let model_scratch = scratch.model.get_or_insert_with(|| model.init_scratch());
         scratch.spans.clear();
-        scratch.tokens.clear();
         (self.pipeline.get_pre_tokenizer())
             .pre_tokenize(&text, &mut scratch.split, &mut scratch.spans)
-            .and_then(|()| {
-                model.tokenize_spans(&text, &scratch.spans, model_scratch, &mut scratch.tokens)
-            })
+            .map_err(Error::engine)?;
+        if let Some(model) = &self.byte_model {
+            let own = scratch.byte_model.get_or_insert_default();
+            let spans = scratch.spans.iter().map(|span| span.range());
+            own.words
+                .extend(spans.filter(|span| !span.is_empty()).map(Word::new));
+            return model.flush(&text, own, out);
+        }
+        let model = self.pipeline.get_model();
+        let own = scratch.model.get_or_insert_with(|| model.init_scratch());
+        scratch.tokens.clear();
+        (model.tokenize_spans(&text, &scratch.spans, own, &mut scratch.tokens))
             .map_err(Error::engine)?;
         out.extend(PipelineToken::cast_slice(&scratch.tokens));
         Ok(())
@@ -156,56 +168,9 @@ impl Modern {
         };
         let stays_blank = |text| !normal(text).is_empty() && normal(text).trim().is_empty();
         let mut may_join_a_space = ('\u{600}'..'\u{E00}').chain('\u{11000}'..'\u{12000}');
-        [" ", "\t", "\n"].into_iter().all(stays_blank)
-            && stays_blank("\r\n") & stays_blank("\r")
+        [" ", "\t", "\n", "\r", "\r\n"].into_iter().all(stays_blank)
             && may_join_a_space.all(|c| normal(&format!("{c} ")).ends_with(' '))
     }
-}
-
-/// Declines the settings under which the 1.0 engine is known to differ from 0.23.
-fn check_agreement(spec: &Spec, normalizers: &[&Value], pre_tokenizers: &[&Value]) -> Result<()> {
-    for step in normalizers.iter().chain(pre_tokenizers) {
-        if let Some(regex) = step["pattern"]["Regex"].as_str() {
-            let known = match kind(step) {
-                "Split" => tk_encode::utils::recognize(regex).is_some(),
-                _ => regex == " {2,}",
-            };
-            require(known, "the 1.0 engine has another regex dialect")?;
-        }
-        require(
-            step["prepend_scheme"] != "first" || normalizers.is_empty(),
-            "the 1.0 engine loses track of where a normalized text begins",
-        )?;
-    }
-    let dropout = spec.option("dropout").as_f64().unwrap_or(0.0);
-    require(dropout == 0.0, "it has BPE dropout")
-}
-
-/// The normalizer, pre-tokenizer and model alone, in the format that the 1.0 engine reads.
-fn canonical_json(spec: &Spec) -> tokenizers::Result<String> {
-    // Unigram scores are passed on as written, since a round trip can move their last bit.
-    let is_verbatim = |name: &str| name == "vocab" && spec.is_unigram();
-    let mut config = json!({"normalizer": spec.normalizer, "pre_tokenizer": spec.pre_tokenizer});
-    for name in spec.model.keys() {
-        config["model"][name] = match is_verbatim(name) {
-            true => json!([]),
-            false => spec.table(name)?,
-        };
-    }
-    tk_convert::canonicalize_value(&mut config)?;
-    let mut fields = raw_fields(&config)?;
-    if spec.is_unigram() {
-        let mut model = raw_fields(&config["model"])?;
-        model.insert("vocab", spec.model["vocab"].to_owned());
-        fields.insert("model", to_raw_value(&model)?);
-    }
-    Ok(serde_json::to_string(&fields)?)
-}
-
-fn raw_fields(object: &Value) -> serde_json::Result<BTreeMap<&str, Box<RawValue>>> {
-    (object.as_object().into_iter().flatten())
-        .map(|(name, value)| Ok((name.as_str(), to_raw_value(value)?)))
-        .collect()
 }
 
 fn split_at_whitespace(text: &[u8], words: &mut Vec<Word>) {

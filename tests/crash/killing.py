@@ -1,0 +1,101 @@
+"""Kills real processes that run the recipes. As a script, it is the soak: `make soak`."""
+
+import argparse
+import collections
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import shardpipe as sp
+from crash.plain_readers import plain_view
+from shardpipe.cli.main import main
+from support.recipe_inputs import RECIPES, recipe_command, stored_result
+
+# Children come from a server that has done the imports, so a kill lands in the conversion.
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(
+    ["crash.killing", *(f"shardpipe.recipes.{x}" for x in ("lmdb", "pairs", "rechunk", "tokenize"))]
+)
+
+
+def _child(command, started):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    started.send(None)
+    sys.exit(main(command))
+
+
+def run(command, stop=None, after=None):
+    """Run a command, send `stop` after so many seconds, and give its status and its time."""
+    ours, theirs = processes.Pipe(duplex=False)
+    (child := processes.Process(target=_child, args=(command, theirs))).start()
+    theirs.close()
+    ours.recv()
+    start = time.monotonic()
+    child.join(after)
+    if child.exitcode is None:
+        os.kill(child.pid, stop)
+        child.join(60)
+    return child.exitcode, time.monotonic() - start
+
+
+def kill_repeatedly(recipe, folder, kills, seed, stops=(signal.SIGKILL,), size=30):
+    """Stop conversions at random moments, and check each state and each final output."""
+    rng, counts = random.Random(seed), collections.Counter()
+    command, out = recipe_command(recipe, folder / "input", size), folder / "out"
+    flags = ("--quiet", "--commit-interval", 0.005)
+    status, seconds = run(command(folder / "whole", *flags))
+    assert status == 0
+    expected, format = stored_result(folder / "whole"), sp.open(folder / "whole").format
+    whole_view = plain_view(format, folder / "whole")
+
+    while counts["kills"] < kills or counts["open"]:
+        stop = rng.choice(stops)
+        after = rng.uniform(0, 0.8 * seconds) if counts["kills"] < kills else None
+        has_commit = any(folder.glob(".out*/journal.json"))
+        status, _ = run(command(out, *flags, "--workers", rng.randint(0, 4)), stop, after)
+        assert status in (0, -stop, 128 + stop) or (stop == signal.SIGINT and status == 1)
+        counts["kills"] += status != 0
+        counts["resumes"] += has_commit
+        assert plain_view(format, out) in (None, whole_view)
+        try:
+            result = stored_result(out)
+        except (sp.UnfinishedError, sp.NoInputError) as refusal:
+            assert status != 0
+            has_begun = any(folder.glob(".out*/plan.json"))
+            assert not has_begun or f"shardpipe {recipe} " in str(refusal)
+            counts["open"] = 1
+            continue
+        assert result == expected
+        assert sp.verify(out).ok
+        counts["conversions"] += 1
+        counts["open"] = 0
+        for leftover in [out, *folder.glob(".out*")]:
+            shutil.rmtree(leftover)
+    return counts
+
+
+def soak():
+    parser = argparse.ArgumentParser(description="Kill each recipe again and again.")
+    parser.add_argument("--kills", type=int, default=200, help="over all five recipes")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    print(
+        "| recipe | kills | runs that continued from a commit | outputs checked |\n|---|--:|--:|--:|"
+    )
+    for recipe in RECIPES:
+        with tempfile.TemporaryDirectory() as folder:
+            kills = args.kills // len(RECIPES)
+            counts = kill_repeatedly(recipe, Path(folder), kills, args.seed, size=200)
+        row = (f"`{recipe}`", counts["kills"], counts["resumes"], counts["conversions"])
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    soak()
