@@ -47,8 +47,15 @@ from .readers.lmdb import LMDBReader as LMDBReader
 from .readers.memmap import MemmapReader as MemmapReader
 from .readers.opening import open as open
 from .readers.pairs import PairReader as PairReader
+from .readers.parquet import ParquetReader as ParquetReader
 from .readers.tokens import TokenReader as TokenReader
+from .readers.verifying import Verification as Verification
+from .readers.verifying import verify as verify
+from .readers.webdataset import WebDatasetReader as WebDatasetReader
 from .readers.zarr import ZarrReader as ZarrReader
+from .recipes.convert import convert as convert
+from .recipes.lmdb import lmdb as lmdb
+from .recipes.lmdb import lmdb_shards as lmdb_shards
 from .recipes.pairs import pairs as pairs
 from .recipes.pairs_settings import PairSettings as PairSettings
 from .recipes.rechunk import rechunk as rechunk
@@ -59,7 +66,9 @@ from .sinks.lmdb import LMDBSink as LMDBSink
 from .sinks.megatron import MegatronSink as MegatronSink
 from .sinks.memmap import MemmapSink as MemmapSink
 from .sinks.nanogpt import NanoGPTSink as NanoGPTSink
+from .sinks.parquet import ParquetSink as ParquetSink
 from .sinks.tokens import TokenSink as TokenSink
+from .sinks.webdataset import WebDatasetSink as WebDatasetSink
 from .sinks.zarr import ZarrSink as ZarrSink
 from .streams.pipe import Pipe as Pipe
 from .streams.pipe import from_source as from_source
@@ -74,15 +83,8 @@ from .streams.sources.reading import read_json as read_json
 from .streams.sources.reading import read_jsonl as read_jsonl
 from .streams.sources.reading import read_parquet as read_parquet
 from .streams.sources.reading import read_text as read_text
-from .readers.parquet import ParquetReader as ParquetReader
-from .readers.webdataset import WebDatasetReader as WebDatasetReader
-from .sinks.parquet import ParquetSink as ParquetSink
-from .sinks.webdataset import WebDatasetSink as WebDatasetSink
 from .streams.sources.webdataset import read_webdataset as read_webdataset
 from .streams.stages.model import ModelContext as ModelContext
-from .readers.verifying import Verification as Verification
-from .readers.verifying import verify as verify
-from .recipes.convert import convert as convert
 from .text.tokenizer import Tokenizer as Tokenizer
 
 __version__: str

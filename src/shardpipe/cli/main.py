@@ -14,7 +14,7 @@ from shardpipe import __version__
 from shardpipe.errors import ShardpipeError, UsageError
 
 # Each is a module here, with `register(commands)`. It imports what it needs only when it runs.
-_COMMAND_MODULES = ("lmdb", "pairs", "rechunk", "tokenize", "convert", "verify", "inspect")
+_COMMAND_MODULES = ("demo", "lmdb", "pairs", "rechunk", "tokenize", "convert", "verify", "inspect")
 _INTERRUPTED = 130
 
 
