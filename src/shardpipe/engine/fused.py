@@ -21,6 +21,14 @@ from shardpipe.engine.tally import Tally
 _SPLIT_ORDER = 2**32  # keeps this stream of random numbers apart from those of windows
 
 
+def split_order(splits: int, context: Context) -> Sequence[int]:
+    if context.split_seed is None:
+        return range(splits)
+    rng = np.random.default_rng([context.split_seed, context.epoch, _SPLIT_ORDER])
+    order: list[int] = rng.permutation(splits).tolist()
+    return order
+
+
 class PieceTask(NamedTuple):
     piece: Any
     portion: Portion
@@ -93,13 +101,16 @@ class SourceNode(Node):
         job = self.job(context.epoch, whole_pieces=context.whole_pieces)
         return context.runner.map(job, self._tasks(context, state))
 
+    def run_split(self, split: Any, number: int, epoch: int) -> Steps:
+        """The steps of one whole split, which is `number` among the source's."""
+        job = self.job(epoch)
+        with StageContext(self.source.name, "source", epoch).blaming(_Brief(split)):
+            for piece_number, piece in enumerate(self.source.pieces(split)):
+                yield from job(PieceTask(piece, Portion(number), number, piece_number))
+
     def _tasks(self, context: Context, state: State) -> Generator[PieceTask, None, None]:
         splits = self.source.splits()
-        order: Sequence[int] = range(len(splits))
-        if context.split_seed is not None:
-            rng = np.random.default_rng([context.split_seed, context.epoch, _SPLIT_ORDER])
-            order = rng.permutation(len(splits)).tolist()
-        portions = context.share.portions(order)
+        portions = context.share.portions(split_order(len(splits), context))
         start = state or {"portion": 0, "piece": 0, "blocks": 0}
         first_piece, blocks_done = start["piece"], start["blocks"]
         blame = StageContext(self.source.name, "source", context.epoch)

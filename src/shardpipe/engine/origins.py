@@ -82,6 +82,10 @@ class Origins:
         return cls(tuple(numbers), np.concatenate(tables))
 
     @property
+    def places(self) -> tuple[Place, ...]:
+        return self._places
+
+    @property
     def rows(self) -> Indices:
         return self._table[:, _ROW]
 

@@ -30,7 +30,7 @@ _USEFUL_PER_WASTED_BYTE = 4
 _COPIES_IN_A_MERGE = 4
 
 
-def _keys(seed: int, epoch: int, start: int, stop: int) -> Keys:
+def position_keys(seed: int, epoch: int, start: int, stop: int) -> Keys:
     """Distinct keys for a run of positions. Stored data is in this order: it must never change."""
     salt = mix(mix(np.array([seed % 2**64], np.uint64)) + np.uint64(epoch))
     return mix(mix(np.arange(start, stop, dtype=np.uint64)) ^ salt)
@@ -39,7 +39,17 @@ def _keys(seed: int, epoch: int, start: int, stop: int) -> Keys:
 def permuted_order(rows: int, seed: int = 0, *, epoch: int = 0) -> Indices:
     """What `pipe.permute(seed)` does to so many records: output i is input `order[i]`."""
     rows, seed = whole_number("rows", rows, 0), whole_number("seed", seed, 0)
-    return np.argsort(_keys(seed, whole_number("epoch", epoch, 0), 0, rows)).astype(np.int64)
+    keys = position_keys(seed, whole_number("epoch", epoch, 0), 0, rows)
+    return np.argsort(keys).astype(np.int64)
+
+
+def block_count(rows: int, size: int) -> int:
+    """Into how many ranges of keys the output is cut."""
+    return min(-(-size // BLOCK_BYTES), rows)
+
+
+def block_numbers(keys: Keys, blocks: int) -> Indices:
+    return ((keys >> np.uint64(1)) // np.uint64(-(-(2**63) // blocks))).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -79,7 +89,7 @@ class PermuteNode(Node):
 
     def run(self, context: Context, state: State) -> Steps:
         at = state or {"input": None, "steps": 0, "rows": 0, "bytes": 0, "blocks": 0, "sent": 0}
-        keys = functools.partial(_keys, self.stage.seed, context.epoch)
+        keys = functools.partial(position_keys, self.stage.seed, context.epoch)
         folder = context.scratch and context.scratch / f"spill-{context.address}-{context.epoch}"
         with contextlib.closing(Pile(keys, self.stage.memory, folder)) as pile:
             if folder is not None:
@@ -144,8 +154,7 @@ class _Merging:
 
     def __init__(self, pile: Pile, rows: int, size: int, memory: int) -> None:
         self._file = pile.file
-        self._blocks = min(-(-size // BLOCK_BYTES), rows)
-        self._width = np.uint64(-(-(2**63) // self._blocks))
+        self._blocks = block_count(rows, size)
         pages = pile.file.pages
         # The bytes of the pages that one cut between tasks goes through, which both tasks read.
         wasted = float(((pages["last"] - pages["first"]) / 2.0**64 * pages["size"]).sum())
@@ -157,7 +166,7 @@ class _Merging:
         self._held_blocks = self._block_of(self._held.keys)
 
     def _block_of(self, keys: Keys) -> Indices:
-        return ((keys >> np.uint64(1)) // self._width).astype(np.int64)
+        return block_numbers(keys, self._blocks)
 
     def tasks(self, block: int) -> Generator[tuple[int, int, NDArray[Any]], None, None]:
         """Runs of blocks from `block` on, each with the pages that reach into it."""

@@ -14,15 +14,14 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
 
 from shardpipe.engine.threads import nesting
-from shardpipe.engine.transport import deserialize, receive, send, serialize
-from shardpipe.errors import StageError, UsageError, WorkerError
+from shardpipe.engine.transport import Failure, receive, send, serialize
+from shardpipe.errors import UsageError, WorkerError
 
 Job = Callable[[Any], Generator[Any, None, None]]
 
@@ -107,9 +106,7 @@ class _Worker:
         except (EOFError, ConnectionError):
             raise WorkerError(f"a worker process {self._fate()}") from None
         if reply[0] == "error":
-            _, error, cause, trace = reply
-            (cause or error).__cause__ = RuntimeError(f"in a worker process:\n{trace}")
-            raise error from cause or error.__cause__
+            reply[1].throw()
 
     def _fate(self) -> str:
         code = self._process.wait()
@@ -141,16 +138,7 @@ def serve(descriptor: int) -> None:
                     send(channel, serialize(("item", item)))
                 send(channel, serialize(("done",)))
             except Exception as error:
-                cause = error.__cause__ and _sendable(error.__cause__)
-                send(channel, serialize(("error", _sendable(error), cause, traceback.format_exc())))
-
-
-def _sendable(error: BaseException) -> BaseException:
-    try:
-        deserialize(serialize(error))
-    except Exception:
-        return StageError(f"{type(error).__name__}: {error}")
-    return error
+                send(channel, serialize(("error", Failure.of(error))))
 
 
 def _die_with(parent: int) -> None:

@@ -75,6 +75,8 @@ class Stage:
     """
 
     kind: ClassVar[str]
+    cluster_obstacle: ClassVar[str] = ""
+    """Why the stage must be refused on a cluster, if its kind does not say."""
 
     @property
     def name(self) -> str:
@@ -143,6 +145,17 @@ class WindowStage(Stage, ABC):
     def drain(self, window: Block, memo: Any, last: bool, context: StageContext) -> Drained:
         """Give all the output that `window` settles. When `last`, use every record."""
 
+    def measure(self, block: Block) -> NDArray[Any] | None:
+        """A small value for each record of a non-empty block, if `foresee` needs one."""
+        return None
+
+    def foresee(self, rows: int, measures: Any, memo: Any) -> tuple[int, Any]:
+        """The `used` and the `memo` that `drain` gives for a window that is not the last.
+
+        Define it to run on a cluster, whose driver plans all windows without seeing a record.
+        """
+        raise NotImplementedError
+
 
 class BatchingStage(WindowStage):
     """Makes one record of every `size` records. An indexed stream runs it in parallel."""
@@ -173,6 +186,9 @@ class BatchingStage(WindowStage):
             context.drop(window.origins.take(slice(end, rows)), "drop_last", bad=False)
         offsets = np.append(np.arange(0, end, self.size), end)
         return Drained(self.batches(window.slice(0, end), offsets, context), rows if last else end)
+
+    def foresee(self, rows: int, measures: None, memo: None) -> tuple[int, None]:
+        return rows - rows % self.size, None
 
 
 class GlobalStage(Stage):

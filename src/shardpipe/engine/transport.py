@@ -6,12 +6,15 @@ import io
 import pickle
 import socket
 import struct
-from typing import Any
+import traceback
+from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 import numpy as np
 import pyarrow as pa
 import torch
+
+from shardpipe.errors import StageError
 
 
 def _tensor_from(data: np.ndarray[Any, Any], dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
@@ -44,6 +47,31 @@ def serialize(message: Any) -> list[memoryview]:
 
 def deserialize(parts: list[Any]) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
+
+
+class Failure(NamedTuple):
+    """An error on its way out of a worker, with what pickling would lose."""
+
+    error: BaseException
+    cause: BaseException | None
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        cause = error.__cause__ and _sendable(error.__cause__)
+        return cls(_sendable(error), cause, "".join(traceback.format_exception(error)))
+
+    def throw(self) -> NoReturn:
+        (self.cause or self.error).__cause__ = RuntimeError(f"in a worker process:\n{self.trace}")
+        raise self.error from self.cause or self.error.__cause__
+
+
+def _sendable(error: BaseException) -> BaseException:
+    try:
+        deserialize(serialize(error))
+    except Exception:
+        return StageError(f"{type(error).__name__}: {error}")
+    return error
 
 
 def send(channel: socket.socket, parts: list[memoryview]) -> None:

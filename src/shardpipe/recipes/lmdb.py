@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import shardpipe as sp
 
@@ -128,7 +129,7 @@ class _ShapeOfFirst(sp.WindowStage):
     def drain(
         self, window: sp.Block, memo: Any, last: bool, context: sp.StageContext
     ) -> sp.Drained:
-        shapes = [(1, *record["latents"].shape) for record in window.records()]
+        shapes = self.measure(window).tolist()
         first = tuple(memo or shapes[0])
         for index, shape in enumerate(shapes):
             if shape != first:
@@ -136,6 +137,13 @@ class _ShapeOfFirst(sp.WindowStage):
                 context.drop(window.origins.take([index]), reject.reason, reject.detail)
         kept = window.where(np.array([shape == first for shape in shapes]))
         return sp.Drained(kept, len(window), list(first))
+
+    def measure(self, block: sp.Block) -> NDArray[Any]:
+        shapes = ((1, *record["latents"].shape) for record in block.records())
+        return np.fromiter(shapes, object, len(block))
+
+    def foresee(self, rows: int, measures: NDArray[Any], memo: Any) -> tuple[int, list[int]]:
+        return rows, list(memo or measures[0])
 
 
 def _wrong_shape(found: Shape, expected: object) -> sp.Reject:

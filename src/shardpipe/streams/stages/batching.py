@@ -181,3 +181,6 @@ class Regroup(WindowStage):
     def drain(self, window: Block, memo: Any, last: bool, context: StageContext) -> Drained:
         used = len(window) if last else len(window) - len(window) % self.size
         return Drained(window.slice(0, used), used)
+
+    def foresee(self, rows: int, measures: None, memo: None) -> tuple[int, None]:
+        return rows - rows % self.size, None

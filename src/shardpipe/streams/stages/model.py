@@ -49,6 +49,7 @@ class MapModel(RecordStage):
 
     name = "map_model"
     one_to_one = True
+    cluster_obstacle = "its tasks would reserve no GPU, and each would load a copy of the model"
 
     def apply(self, block: Block, context: StageContext) -> Iterator[Block]:
         # One block comes out however it was cut, so a checkpoint holds for any micro-batch size.

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shardpipe.columns import Columns, Ragged
+from shardpipe.columns import Columns, Ragged, offsets_of
 from shardpipe.engine.block import Block
 from shardpipe.engine.stage import Drained, StageContext, WindowStage
 from shardpipe.streams.stages.splitting import refuse_mixed_splits
@@ -53,5 +54,14 @@ class Pack(WindowStage):
             context.drop(window.origins.take(unread), "drop_last", bad=False)
             context.note("dropped_tokens", total - stop)
             return Drained(rows, len(window))
+        return Drained(rows, *self.foresee(len(window), tokens[IDS].lengths, memo))
+
+    def measure(self, block: Block) -> NDArray[Any]:
+        lengths = token_columns(block)[IDS].lengths
+        return lengths.astype(np.min_scalar_type(lengths.max()))
+
+    def foresee(self, rows: int, measures: NDArray[Any], memo: int | None) -> tuple[int, int]:
+        documents = offsets_of(measures.astype(np.int64, copy=False))
+        stop = int(documents[-1] - (documents[-1] - (memo or 0)) % self.size)
         used = int(np.searchsorted(documents[1:], stop, "right"))
-        return Drained(rows, used, stop - int(documents[used]))
+        return used, stop - int(documents[used])

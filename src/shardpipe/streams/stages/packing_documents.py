@@ -45,6 +45,9 @@ class PackDocuments(WindowStage):
         runs = (window.slice(at, min(at + self.window, used)) for at in range(0, used, self.window))
         return Drained(Block.concat([self._pack(run, context) for run in runs]), used)
 
+    def foresee(self, rows: int, measures: None, memo: None) -> tuple[int, None]:
+        return rows - rows % self.window, None
+
     def _pack(self, documents: Block, context: StageContext) -> Block:
         pieces = self._pieces(documents, context)
         if not len(pieces):

@@ -40,3 +40,6 @@ class Shuffle(WindowStage):
             orders.append(start + permutation(min(self.size, used - start), seed))
             number += 1
         return Drained(window.take(np.concatenate(orders)), used, number)
+
+    def foresee(self, rows: int, measures: None, memo: int | None) -> tuple[int, int]:
+        return rows - rows % self.size, (memo or 0) + rows // self.size
