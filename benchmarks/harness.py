@@ -16,7 +16,7 @@ import shutil
 import statistics
 import subprocess
 import sys
-import threading
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +26,9 @@ from typing import Any
 WORK = Path(os.environ.get("SHARDPIPE_BENCH_DIR", Path(__file__).parent / "work"))
 OUTPUT = WORK / "output"
 """Contenders write here. It is removed before each run."""
+INPUTS = WORK / "inputs"
+"""Made inputs, which stay for the next run of a script. `run_all.py` removes them."""
+RESULTS = WORK / "results"
 
 _SAMPLE_SECONDS = 0.02
 _measured: dict[str, float] = {}
@@ -81,30 +84,31 @@ def private_bytes(pid: int | str = "self") -> int:
 
 @contextlib.contextmanager
 def timed() -> Iterator[None]:
-    """Measure wall time, CPU time, and peak private memory above what is held on entry."""
-    samples, done = [private_bytes()], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(_SAMPLE_SECONDS):
-            samples.append(private_bytes())
-
-    sampler = threading.Thread(target=sample, daemon=True)
-    sampler.start()
-    cpu, start = sum(os.times()[:4]), time.perf_counter()
+    """Measure wall time, CPU time, and the private memory that is held before and after."""
+    base, cpu, start = private_bytes(), sum(os.times()[:4]), time.monotonic()
     yield
-    _measured.update(seconds=time.perf_counter() - start, cpu=sum(os.times()[:4]) - cpu)
-    done.set()
-    sampler.join()
-    _measured.update(peak_bytes=max(*samples, private_bytes()) - samples[0], base_bytes=samples[0])
+    seconds, cpu = time.monotonic() - start, sum(os.times()[:4]) - cpu
+    _measured.update(start=start, seconds=seconds, cpu=cpu)
+    _measured.update(base_bytes=base, last_bytes=private_bytes())
 
 
 def _run_once(case: Case, contender: Contender) -> dict[str, Any]:
+    """Memory is sampled from out here, where it cannot take the contender's GIL."""
     shutil.rmtree(OUTPUT, ignore_errors=True)
     os.sync()
     call = json.dumps([contender.function.__name__, {**case.arguments, **contender.arguments}])
-    command = [contender.python, sys.argv[0], "--call", call]
-    stdout = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return dict(json.loads(stdout.splitlines()[-1]))
+    command, samples = [contender.python, sys.argv[0], "--call", call], []
+    with tempfile.TemporaryFile() as stdout, subprocess.Popen(command, stdout=stdout) as process:
+        while process.poll() is None:
+            samples.append((time.monotonic(), private_bytes(process.pid)))
+            time.sleep(_SAMPLE_SECONDS)
+        if process.returncode:
+            sys.exit(f"{case.name}: {contender.name} ended with status {process.returncode}")
+        stdout.seek(0)
+        run = dict(json.loads(stdout.readlines()[-1]))
+    start, base = run.pop("start"), run["base_bytes"]
+    during = [size for at, size in samples if start <= at <= start + run["seconds"]]
+    return {"peak_bytes": max(base, run.pop("last_bytes"), *during) - base, **run}
 
 
 def compare(case: Case, repeats: int) -> list[dict[str, Any]]:
@@ -125,25 +129,34 @@ def compare(case: Case, repeats: int) -> list[dict[str, Any]]:
     return rows
 
 
+def is_wanted(name: str, options: argparse.Namespace) -> bool:
+    """Whether a contender runs. Ask before installing a peer or making its input."""
+    is_picked = name.startswith("shardpipe") or any(x in name for x in options.against or [""])
+    return is_picked and not any(word in name for word in options.skip)
+
+
 def _show(case: Case, rows: list[dict[str, Any]]) -> None:
     print(f"\n{case.name}")
     for row in rows:
         print(
             f"  {row['name']:<34}{row['seconds']:8.3f} s{row['cpu']:8.2f} s CPU"
-            f"{row['rate']:12,.1f} {case.unit}/s{row['peak_bytes'] / 1e6:8,.0f} MB"
+            f"{row['rate']:12,.1f} {case.unit}/s"
+            f"{row['base_bytes'] / 1e6:7,.0f} +{row['peak_bytes'] / 1e6:6,.0f} MB"
             f"   ours is {rows[0]['rate'] / row['rate']:.2f}x",
             flush=True,
         )
 
 
 def main(cases: Callable[[argparse.Namespace], Iterable[Case]]) -> None:
-    """Run a script's cases, print them, and store them in WORK/results."""
+    """Run a script's cases, print them, and store them in RESULTS."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--skip", default=[], action="append", help="leave such contenders out")
+    parser.add_argument("--against", action="append", help="run only ours and such contenders")
     parser.add_argument("--scale", type=float, default=1.0, help="shrink or grow made inputs")
     parser.add_argument("--corpus", type=Path, help="a Parquet file with a text column")
+    parser.add_argument("--prepare", action="store_true", help="only make inputs and install peers")
     parser.add_argument("--call", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.call:
@@ -151,12 +164,14 @@ def main(cases: Callable[[argparse.Namespace], Iterable[Case]]) -> None:
         digest = getattr(sys.modules["__main__"], name)(**arguments)
         print(json.dumps({"digest": digest, **_measured}))
         return
-    (WORK / "results").mkdir(parents=True, exist_ok=True)
+    for folder in (INPUTS, RESULTS):
+        folder.mkdir(parents=True, exist_ok=True)
     for case in cases(options):
-        if options.only in case.name:
-            kept = [x for x in case.contenders if not any(word in x.name for word in options.skip)]
+        if options.only in case.name and not options.prepare:
+            kept = [x for x in case.contenders if is_wanted(x.name, options)]
             case = Case(case.name, case.amount, case.unit, kept, case.arguments)
             _show(case, rows := compare(case, options.repeats))
-            result = {"name": case.name, "unit": case.unit, "contenders": rows}
+            result = {"name": case.name, "unit": case.unit, "amount": case.amount}
+            result |= {"scale": options.scale, "contenders": rows}
             stem = "".join(char if char.isalnum() else "-" for char in case.name)
-            (WORK / "results" / f"{stem}.json").write_text(json.dumps(result, indent=1))
+            (RESULTS / f"{stem}.json").write_text(json.dumps(result, indent=1))

@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import lmdb
 import numpy as np
 import torch
 import xxhash
-from harness import OUTPUT, WORK, Case, Contender, main, timed
+from harness import INPUTS, OUTPUT, Case, Contender, main, timed
 
 SHAPE = (1, 21, 16, 60, 104)
 ROW_MB = np.prod(SHAPE) * 2 / 1e6
@@ -18,7 +17,7 @@ PASSES = 4
 
 
 def make_inputs(files):
-    folder = WORK / f"ode-{files}"
+    folder = INPUTS / f"ode-{files}"
     if not folder.exists():
         draft = folder.with_suffix(".draft")
         draft.mkdir(parents=True, exist_ok=True)
@@ -136,12 +135,11 @@ def cases(options):
     ]
     yield Case("lmdb", files, "files", converters, {"source": str(source)})
 
-    store = WORK / "ode-lmdb"
-    convert(source, store, overwrite=True, progress=False)
+    if not (store := INPUTS / f"ode-{files}.lmdb").exists():
+        convert(source, store, progress=False)
     readers = [Contender("shardpipe", read_ours), Contender("plain lmdb", read_plain)]
     arguments = {"path": str(store), "rows": files}
     yield Case("random LMDB rows", PASSES * files * ROW_MB, "MB", readers, arguments)
-    shutil.rmtree(store)
 
 
 if __name__ == "__main__":

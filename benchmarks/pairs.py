@@ -13,14 +13,14 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import OUTPUT, WORK, Case, Contender, main, timed
+from harness import INPUTS, OUTPUT, Case, Contender, main, timed
 
 CLIPS, CLIP_FRAMES, FRAMES, WIDTH, CODEBOOKS = 3000, 3000, 750, 128, 13
 SEMANTIC, VAE, METAS = "data_semantic_val.bin", "data_vae_val.bin", "metas_val.jsonl"
 
 
 def make_input(clips: int, compressed: bool) -> Path:
-    folder = WORK / f"pairs-{clips}-{'compressed' if compressed else 'stored'}"
+    folder = INPUTS / f"pairs-{clips}-{'compressed' if compressed else 'stored'}"
     if not (folder / "table.parquet").exists():
         (folder / "npz").mkdir(parents=True, exist_ok=True)
         rng, save = np.random.default_rng(0), np.savez_compressed if compressed else np.savez

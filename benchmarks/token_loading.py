@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import xxhash
-from harness import WORK, Case, Contender, compare, main, peer_python, timed
+from harness import INPUTS, Case, Contender, compare, is_wanted, main, peer_python, timed
 from torch.utils.data import DataLoader
 
 BATCH, LENGTH = 32, 2048
@@ -220,7 +220,7 @@ def make_inputs(options: argparse.Namespace, count: int, writers: dict[str, str]
     from corpus import corpus
 
     texts = Path(options.corpus or corpus())
-    folder = WORK / f"tokens-{texts.stem}-{texts.stat().st_size}-{count}"
+    folder = INPUTS / f"tokens-{texts.stem}-{texts.stat().st_size}-{count}"
     if not (folder / "done").exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
@@ -259,6 +259,8 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
     mosaic = peer_python("mosaic", *MOSAIC, beside_ours=True)
     count = max(1, round(ROWS * options.scale / (8 * BATCH))) * 8 * BATCH
     folder = make_inputs(options, count, {"write_litdata": litdata, "write_mosaic": mosaic})
+    if options.prepare:
+        return
     case = Case("token batches", count * LENGTH / 1e6, "M tokens", (), {"folder": folder})
     loaders = [
         Contender("LitData", litdata_loader, python=litdata),
@@ -266,7 +268,7 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
         Contender("datasets", datasets_loader),
         Contender("WebDataset", webdataset_loader),
     ]
-    loaders = [x for x in loaders if not any(word in x.name for word in options.skip)]
+    loaders = [x for x in loaders if is_wanted(x.name, options)]
     trials = sorted((at_best_worker_count(case, x) for x in loaders), key=lambda trial: trial[0])
     peers = [peer for _, peer in trials]
     others = {

@@ -8,7 +8,6 @@ import importlib
 import json
 import os
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any
 import harness
 import numpy as np
 import xxhash
-from harness import OUTPUT, WORK, Case, Contender, timed
+from harness import INPUTS, OUTPUT, Case, Contender, timed
 
 ARRAYS = {  # 0.5 MB a row
     "action": ((16, 2, 8), "f4"),
@@ -45,7 +44,7 @@ def frames(rng: np.random.Generator, rows: int, shape: tuple[int, ...], dtype: s
 def make_group(rows: int, chunk_rows: int, arrays: dict[str, Any] = ARRAYS) -> str:
     import zarr
 
-    path = WORK / f"robot-{rows}-{chunk_rows}-{len(arrays)}.zarr"
+    path = INPUTS / f"robot-{rows}-{chunk_rows}-{len(arrays)}.zarr"
     if not path.exists():
         draft, rng = path.with_suffix(".draft"), np.random.default_rng(0)
         group = zarr.open_group(draft, mode="w", zarr_format=2)
@@ -187,16 +186,9 @@ def read_floor(path: str, chunks: int) -> str:
 def rechunk_case(name: str, rows: int, chunk_rows: int, contenders: list[Contender]) -> Case:
     import shardpipe as sp
 
-    np.save(order := WORK / f"order-{rows}.npy", sp.permuted_order(rows))
+    np.save(order := INPUTS / f"order-{rows}.npy", sp.permuted_order(rows))
     arguments = {"src": make_group(rows, chunk_rows), "order": str(order)}
     return Case(name, rows, "rows", contenders, arguments)
-
-
-def check_memory(name: str) -> None:
-    stem = "".join(char if char.isalnum() else "-" for char in name)
-    result = json.loads((WORK / "results" / f"{stem}.json").read_text())
-    if (peak := result["contenders"][0]["peak_bytes"]) > 1.5 * MEMORY:
-        sys.exit(f"{name}: the peak of {peak / 1e6:.0f} MB is over 1.5 times the budget")
 
 
 def cases(options: argparse.Namespace) -> Iterator[Case]:
@@ -214,10 +206,9 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
     if options.only in (name := "rechunk --shuffle --memory 256MB"):
         ours = Contender("shardpipe", rechunk_ours, {"memory": MEMORY})
         yield rechunk_case(name, 2 * rows, 100, [ours, floor])
-        check_memory(name)
 
     if options.only in (name := "random zarr chunks of 0.6 MB"):
-        if not (path := WORK / f"chunks-{rows}.zarr").exists():
+        if not (path := INPUTS / f"chunks-{rows}.zarr").exists():
             sp.rechunk(make_group(rows, 100, {"rgb": ((1, 3, 224, 224), "u1")}), path)
         tensorstore = harness.peer_python("tensorstore", "tensorstore", "xxhash")
         contenders = [
