@@ -191,4 +191,4 @@ class ChainNode(Node):
 
     @property
     def keeps_origins(self) -> bool:
-        return self.upstream.keeps_origins
+        return self.upstream.keeps_origins and all(x.keeps_origins for _, x in self.chain.stages)

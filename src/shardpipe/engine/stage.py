@@ -98,6 +98,8 @@ class RecordStage(Stage, ABC):
     kind = "record"
     one_to_one: ClassVar[bool] = False
     """Each record gives one with the same origin, or is dropped. An indexed stream stays so."""
+    keeps_origins: ClassVar[bool] = True
+    """An output's origin does not depend on the other records of its block."""
 
     @abstractmethod
     def apply(self, block: Block, context: StageContext) -> Iterable[Block]:

@@ -181,6 +181,8 @@ class MapBatches(RecordStage):
     function: Callable[[Any], Any]
     format: str = "records"
 
+    keeps_origins = False
+
     @property
     def name(self) -> str:
         return _named("map_batches", self.function)
