@@ -3,6 +3,8 @@
 Each error takes one message, so that it survives the trip out of a `DataLoader` worker.
 """
 
+import errno
+
 
 class ShardpipeError(Exception):
     """Base of the errors whose message says all: the command line prints no traceback."""
@@ -54,6 +56,15 @@ class UnfinishedError(ShardpipeError, OSError):
 
 class DamagedDataError(ShardpipeError, OSError):
     """Stored data is cut short, missing, or does not match its checksum."""
+
+
+class StorageError(ShardpipeError, OSError):
+    """Object storage or a web server refused a request, or failed it for too long."""
+
+    def __init__(self, message: str, *, denied: bool = False) -> None:
+        super().__init__(message)
+        self.denied = denied
+        self.errno = errno.EIO  # sets it apart from damaged content
 
 
 class StateError(ShardpipeError, ValueError):
