@@ -37,6 +37,7 @@ from .errors import ShardpipeError as ShardpipeError
 from .errors import ShardpipeWarning as ShardpipeWarning
 from .errors import StageError as StageError
 from .errors import StateError as StateError
+from .errors import StorageError as StorageError
 from .errors import UnfinishedError as UnfinishedError
 from .errors import UsageError as UsageError
 from .errors import WorkerError as WorkerError
@@ -70,6 +71,7 @@ from .sinks.parquet import ParquetSink as ParquetSink
 from .sinks.tokens import TokenSink as TokenSink
 from .sinks.webdataset import WebDatasetSink as WebDatasetSink
 from .sinks.zarr import ZarrSink as ZarrSink
+from .storage.urls import Url as Url
 from .streams.pipe import Pipe as Pipe
 from .streams.pipe import from_source as from_source
 from .streams.pipe import mix as mix
