@@ -45,11 +45,11 @@ class Reader(Dataset[dict[str, Any]], IndexedRows):
         """`part` picks one of several datasets in a folder, by its manifest's name."""
         self.folder = open_folder(path)
         self._handles = Handles(self.folder.open_files)
+        refuse_unfinished(self.location, part, is_readable=True)  # before half-moved files mislead
         self.manifest = self._find_manifest(part)
         """None where another tool wrote the data."""
-        is_readable = self.manifest is not None or self.detect(self.folder)
-        refuse_unfinished(self.location, part, is_readable=is_readable)
-        if not is_readable:
+        if self.manifest is None and not self.detect(self.folder):
+            refuse_unfinished(self.location, part, is_readable=False)
             found = ", ".join(self.folder.names()[:5])
             raise (InputError if found else NoInputError)(
                 f"{self.location} holds no {self.format} dataset: "

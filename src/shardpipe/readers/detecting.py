@@ -37,6 +37,8 @@ def find_format(folder: Folder, split: str | None = None) -> str | None:
     for name in sorted(manifest_names(folder), key=lambda name: name != f"shardpipe_{split}.json"):
         if (manifest := read_manifest(folder, name)) is not None:
             return manifest.format
+    # Files that are half moved into place would look damaged.
+    refuse_unfinished(folder.location, is_readable=True)
     found = next((format for format in READERS if reader_class(format).detect(folder)), None)
     for part in begun_parts(folder):
         refuse_unfinished(folder.location, part, is_readable=found is not None)

@@ -25,6 +25,8 @@ def open(
         options: for the format's reader.
     """
     folder = open_folder(path)
+    if verify:
+        _refuse_damage(folder, options if split is None else {**options, "split": split})
     reader = reader_for(folder, split)
     accepted = [name for name in inspect.signature(reader).parameters if name != "path"]
     if split is not None:
@@ -36,10 +38,12 @@ def open(
             f"{folder.location} is {reader.format}, whose reader has no option {unknown[0]!r}. "
             f"It has {', '.join(accepted) or 'none'}."
         )
-    if verify:
-        result = verify_files(folder, **options)
-        if not result.ok:
-            raise DamagedDataError(str(result))
-        if not result.has_manifest:
-            warnings.warn(str(result), ShardpipeWarning, stacklevel=2)
     return reader(folder, **options)
+
+
+def _refuse_damage(folder: Folder, options: dict[str, Any]) -> None:
+    result = verify_files(folder, **options)
+    if not result.ok:
+        raise DamagedDataError(str(result))
+    if not result.has_manifest:
+        warnings.warn(str(result), ShardpipeWarning, stacklevel=3)
