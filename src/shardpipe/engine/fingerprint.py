@@ -11,6 +11,7 @@ import dis
 import enum
 import functools
 import itertools
+import logging
 import os
 import re
 import sys
@@ -22,6 +23,8 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+
+from shardpipe.engine.captures import used_part
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 _NAMED = (enum.Enum, torch.dtype, torch.device, np.dtype, np.generic)
@@ -79,23 +82,35 @@ def _spell(value: Any, parents: tuple[int, ...]) -> str:
     if isinstance(value, functools.partial):
         return spell([value.func, value.args, value.keywords])
     if isinstance(value, types.MethodType):
-        return spell([value.__func__, value.__self__])
+        return spell([value.__func__, _used_of_self(value)])
     if isinstance(value, types.FunctionType):
         return _spell_function(value, spell)
     if isinstance(value, types.CodeType):
         return spell([value.co_code, value.co_consts, value.co_names])
     if isinstance(value, types.ModuleType):
         return value.__name__
-    if (wrapped := getattr(value, "__wrapped__", None)) is not None:
+    if isinstance(value, logging.Logger | logging.LoggerAdapter):  # it leads to all other loggers
+        return "logger"
+    if (wrapped := _attribute(value, "__wrapped__")) is not None:
         return spell(wrapped)
     if type(value).__module__ in ("operator", "datetime", "decimal", "fractions"):
         return repr(value)
-    if isinstance(name := getattr(value, "__qualname__", None), str):
+    if isinstance(name := _attribute(value, "__qualname__"), str):
         return name
     return f"{spell(type(value))}{spell(dict(_public_attributes(value)))}"
 
 
+def _attribute(value: object, name: str) -> Any:
+    try:
+        return getattr(value, name, None)
+    except KeyError:  # from the `__getattr__` of a settings object
+        return None
+
+
 def _spell_array(array: torch.Tensor | np.ndarray[Any, Any], spell: Any) -> str:
+    if isinstance(array, torch.Tensor) and array.layout != torch.strided:
+        entries = array.detach().to_sparse().coalesce()
+        return str(spell([tuple(array.shape), entries.indices(), entries.values()]))
     if isinstance(array, torch.Tensor):
         dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
         data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
@@ -132,8 +147,18 @@ def _spell_function(function: types.FunctionType, spell: Any) -> str:
             captured[instruction.argval] = function.__globals__[instruction.argval]
     # Counters, logs and caches change as the function runs; they are not its settings.
     written = set(_written_names(instructions))
-    settings = {name: value for name, value in captured.items() if name not in written}
+    kept = (name for name in captured if name not in written)
+    settings = {name: used_part(captured[name], name, instructions) for name in kept}
     return "code " + digest(spell([code, function.__defaults__, function.__kwdefaults__, settings]))
+
+
+def _used_of_self(method: types.MethodType) -> Any:
+    code = getattr(method.__func__, "__code__", None)
+    if code is None or not code.co_argcount or "super" in code.co_names:
+        return method.__self__
+    if _is_installed(method.__func__.__module__):
+        return method.__self__
+    return used_part(method.__self__, code.co_varnames[0], list(_instructions(code)))
 
 
 def _closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
