@@ -85,10 +85,9 @@ class Reject(Exception):
     Keep `reason` to a word or two, the same for all records of a kind; the rest is `detail`.
     """
 
-    def __init__(self, reason: str = "rejected", detail: str = "") -> None:
-        super().__init__(reason, detail)
-        self.reason = reason
-        self.detail = detail
+    def __init__(self, reason: str = "rejected", detail: object = "") -> None:
+        self.reason, self.detail = str(reason), str(detail)
+        super().__init__(self.reason, self.detail)
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason

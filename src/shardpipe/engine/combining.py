@@ -81,17 +81,22 @@ class RepeatNode(Node):
     def run(self, context: Context, state: State) -> Steps:
         start = state or {"round": 0, "input": None, "any": False}
         inner, has_records = start["input"], start["any"]
+        share = WHOLE if start.get("whole") else context.share
         rounds = itertools.islice(itertools.count(), self.times)
         for number in itertools.islice(rounds, start["round"], None):
             epoch = derive_seed(context.epoch, number) if number else context.epoch
-            steps = self.upstream.run(context.for_input(number, epoch=epoch), inner)
+            steps = self.upstream.run(context.for_input(number, epoch=epoch, share=share), inner)
+            borrows = {} if share == context.share else {"whole": True}
             with contextlib.closing(steps):
                 for step in steps:
                     has_records = has_records or len(step.block) > 0
                     position = {"round": number, "input": step.state, "any": has_records}
-                    yield step._replace(state=position)
-            if self.times is None and not has_records:  # it would spin for ever
-                return
+                    yield step._replace(state=position | borrows)
+            if self.times is None and not has_records:
+                if share.is_whole:  # it would spin for ever
+                    return
+                # Ending here would end a mix, or all ranks, so take the others' records.
+                share = WHOLE
             inner = None
 
     def explain(self, share: Share) -> list[str]:

@@ -27,6 +27,8 @@ class Cursor:
         """A vote between the ranks covers this cursor's passes."""
         self._start: Checkpoint | None = None
         self._loaded: Mapping[str, Any] | None = None
+        self._later_epoch: int | None = None
+        """An epoch that was set before a state of an earlier one was loaded."""
         self._checkpoints: Checkpoints | None = None
         self._parent_rank: tuple[int, int] | None = None
 
@@ -49,10 +51,20 @@ class Cursor:
         if epoch != self.epoch.get():
             self.reading = self._loaded = None
         self.epoch.set(epoch)
+        self._later_epoch = None
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        self.epoch.set(self.checkpoints.load(state, self.share, self.tail).epoch)
+    def load(self, state: Mapping[str, Any], *, keeps_later_epoch: bool = False) -> None:
+        chosen = self.epoch.get()
+        self.epoch.set(loaded := self.checkpoints.load(state, self.share, self.tail).epoch)
         self.reading, self._loaded = None, dict(state)
+        self._later_epoch = chosen if keeps_later_epoch and chosen > loaded else None
+
+    def _return_to_later_epoch(self) -> None:
+        if self._later_epoch is None or self._loaded is not None or self._start is None:
+            return
+        if self.epoch.get() == self._start.epoch:  # else a worker's parent has chosen another
+            self.epoch.set(self._later_epoch)
+        self._later_epoch = None
 
     def upcoming(self) -> Checkpoint:
         """Where the next pass starts: at a loaded state of this epoch, or at the beginning."""
@@ -62,6 +74,7 @@ class Cursor:
         return Checkpoint(epoch, share, self.tail, Position(), self._is_in_step(share))
 
     def begin(self, runner: Runner) -> Reading:
+        self._return_to_later_epoch()
         start = self._start = self.upcoming()
         self._loaded = None
         self.checkpoints  # noqa: B018 (its fingerprint must precede any call of a stage)

@@ -81,12 +81,13 @@ class Loader:
         if self._processes:
             weakref.finalize(self, self._processes.close)
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._stopped: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._vote: Vote | None = None
         self._report = Report()
         _loaders.add(self)
 
     def __iter__(self) -> Iterator[Any]:
-        """Start a pass, and end any earlier one."""
+        """Start a pass. An earlier one that is unfinished raises if it is used again."""
         self._stop_passes()
         self._follow_pipe_epoch()
         cursor = self._cursor
@@ -98,7 +99,15 @@ class Loader:
         reading = self._begin()
         self._report = reading.report
         self._passes.add(records := self._deliver(reading, self._vote))
-        return records
+        return self._unless_stopped(records)
+
+    def _unless_stopped(self, records: Pass) -> Pass:
+        yield from records
+        if records in self._stopped:  # ending quietly would cut the caller's epoch short
+            raise UsageError(
+                "this pass was ended by a later iter(), load_state_dict() or close() of its "
+                "loader. For two passes at once, make two loaders."
+            )
 
     def _needs_vote(self) -> bool:
         graph, cursor = self._cursor.graph, self._cursor
@@ -185,6 +194,7 @@ class Loader:
         for records in list(self._passes):
             with contextlib.suppress(ValueError):  # another thread is inside it
                 records.close()
+                self._stopped.add(records)
 
     def __enter__(self) -> Loader:
         return self

@@ -23,6 +23,7 @@ from shardpipe.engine.share import Share
 from shardpipe.engine.sink import Sink
 from shardpipe.engine.stage import Stage
 from shardpipe.engine.threads import nesting
+from shardpipe.errors import UsageError
 from shardpipe.streams.datapipe import PipeDataPipe
 
 if TYPE_CHECKING:
@@ -67,6 +68,12 @@ class BasePipe(IterableDataset[Any]):
             commit_interval: seconds of work that a crash may cost; 10 by default.
             command: what readers of an unfinished output say to run; by default this program.
         """
+        if unknown := sorted(options.keys() - WriteOptions.__annotations__.keys()):
+            raise UsageError(
+                f"write() has no option {unknown[0]!r}, only "
+                f"{', '.join(WriteOptions.__annotations__)}. Give the sink its own, such as "
+                "overwrite."
+            )
         return write(self.graph, self.epoch, sink, RunSettings.parse(**options))
 
     def __iter__(self) -> Iterator[Any]:
@@ -99,7 +106,8 @@ class BasePipe(IterableDataset[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state. One from another graph or dataset is refused."""
-        self._cursor.load(state)
+        # torchdata loads a state only as a pass starts, which is after the caller's set_epoch().
+        self._cursor.load(state, keeps_later_epoch=True)
 
     def explain(self, *, workers: int = 1, world: int | None = None) -> str:
         """Print and return the plan for `world` ranks of `workers` `DataLoader` workers each.

@@ -68,8 +68,14 @@ class Pipe(TensorVerbs, TextVerbs):
 
         The key is a field, several fields, a function of the record, or the whole record.
         """
-        is_several = isinstance(key, Sequence) and not isinstance(key, str)
-        return self.through(Dedup(tuple(key) if is_several else key))  # type: ignore[arg-type]
+        if key is None or isinstance(key, str) or callable(key):
+            return self.through(Dedup(key))
+        if not isinstance(key, Sequence) or not key:
+            raise UsageError(
+                f"key must be a field, a list of fields or a function, not {key!r}. "
+                "For a member of a tuple, pass lambda record: record[0]."
+            )
+        return self.through(Dedup(tuple(key)))
 
     def take(self, count: int) -> Pipe:
         """Keep the first `count` records of the whole stream, not of each consumer."""
@@ -139,7 +145,7 @@ def mix(
     """Interleave pipes at random, drawing from each in proportion to its weight.
 
     It ends when "all" have ended, so that each record is seen once, or at the "first" to end, so
-    that the proportions hold throughout. `repeat()` a small pipe to keep drawing from it.
+    that the proportions hold throughout. With "first", `repeat()` a small pipe to draw more of it.
     """
     shares = (1.0,) * len(pipes) if weights is None else tuple(map(float, weights))
     if not pipes or len(shares) != len(pipes) or not all(0 <= x < math.inf for x in shares):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, IterDataPipe, graph, graph_settings
 from torch.utils.data._utils import worker as torch_worker
 
 from shardpipe.columns import weigh
@@ -20,7 +21,7 @@ from shardpipe.engine.order import IndexedRows
 from shardpipe.engine.origins import Origins, Place
 from shardpipe.engine.source import RecordSource, Source
 from shardpipe.engine.stage import StageContext
-from shardpipe.errors import Reject, UsageError
+from shardpipe.errors import Reject, ShardpipeWarning, UsageError
 from shardpipe.streams.pipe import Pipe, from_source
 
 _PLACE = Place("from_iterable")
@@ -44,6 +45,10 @@ def from_iterable(data: Iterable[Any] | Callable[[], Iterable[Any]] | Any) -> Pi
         raise UsageError(
             f"from_iterable needs records in a fixed order, not a {type(data).__name__}. "
             "Pass a list; for files, use list_files() or a read_ function."
+        )
+    if hasattr(type(data), "iterrows"):  # iterating over it gives the names of its columns
+        raise UsageError(
+            'from_iterable needs records, not a DataFrame. Pass df.to_dict("records").'
         )
     if isinstance(data, Sequence | np.ndarray | torch.Tensor):
         return from_source(SequenceSource(data))
@@ -131,6 +136,8 @@ class IterableSource(RecordSource):
         return _PLACE
 
     def read(self, split: None) -> Iterator[Any]:
+        if isinstance(self.data, IterDataPipe):
+            _fix_shuffles(self.data)
         with as_only_worker():
             records = iter(self.data if isinstance(self.data, Iterable) else self.data())
         if records is self.data and not hasattr(records, "reset"):
@@ -143,6 +150,19 @@ class IterableSource(RecordSource):
         if torch_worker.get_worker_info() is None:
             return records
         return _unsharded(records)
+
+
+def _fix_shuffles(datapipe: IterDataPipe[Any]) -> None:
+    """Consumers take turns at one sequence, so each with its own shuffle would lose records."""
+    stages = graph_settings.get_all_graph_pipes(graph.traverse_dps(datapipe))
+    if any(hasattr(stage, "set_seed") for stage in stages):
+        graph_settings.apply_random_seed(datapipe, torch.Generator().manual_seed(0))
+        warnings.warn(
+            "a shuffle inside a DataPipe gives the same order in every epoch here. "
+            "Move it after from_iterable().",
+            ShardpipeWarning,
+            stacklevel=2,
+        )
 
 
 @contextlib.contextmanager
