@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from shardpipe.engine.remote_workspace import RemoteWorkspace
 from shardpipe.engine.sink import Sink
 from shardpipe.engine.workspace import Workspace
+from shardpipe.storage.urls import is_url
 
 
 def workspace_for(sink: Sink, command: str | None = None) -> Workspace:
-    return Workspace(sink, command)
+    return (RemoteWorkspace if is_url(sink.path) else Workspace)(sink, command)

@@ -14,6 +14,7 @@ from shardpipe.errors import OutputError
 
 INNER_WORK_PREFIX = ".shardpipe-work"
 MARKER = "UNFINISHED"
+MARKER_TEXT = b"shardpipe is moving a dataset here. Run its command again to finish.\n"
 
 
 class Moves(TypedDict):
@@ -36,16 +37,20 @@ def files_in(folder: Path) -> list[str]:
 
 
 def plan_moves(sink: Sink, staged: Path, target: Path) -> Moves:
-    present, new = files_in(target), files_in(staged)
-    old = set(sink.old_files(present)) if sink.overwrite else set()
-    others = set(present) - old
-    if clashes := others.intersection(new):
-        raise OutputError(
-            f"{target / min(clashes)} is in the way, and is no part of a dataset that may be "
-            "replaced. Move it, then run the same command again."
-        )
-    if not others and _can_swap(sink, target, staged, old):
+    moves = order_moves(sink, present := files_in(target), files_in(staged))
+    if len(moves["old"]) == len(present) and _can_swap(sink, target, staged, set(present)):
         return {"swap": True, "old": [], "new": []}
+    return moves
+
+
+def order_moves(sink: Sink, present: list[str], new: list[str]) -> Moves:
+    """File by file: keystones leave first and arrive last."""
+    old = set(sink.old_files(present)) if sink.overwrite else set()
+    if clashes := (set(present) - old).intersection(new):
+        raise OutputError(
+            f"{os.path.join(sink.path, min(clashes))} is in the way, and is no part of a dataset "
+            "that may be replaced. Move it, then run the same command again."
+        )
 
     def arrival(name: str) -> tuple[bool, int, str]:
         return sink.is_keystone(name), -name.count("/"), name
@@ -84,11 +89,15 @@ def _swap(staged: Path, target: Path, attic: Path) -> None:
     sync_path(staged.parent)
 
 
+def marker_name(part: str) -> str:
+    """Readers that open every entry of the folder trip on this file, and so never see a part."""
+    return f"{MARKER}-{part}" if part else MARKER
+
+
 def _move_files(moves: Moves, staged: Path, target: Path, attic: Path, part: str) -> None:
     make_folder(target)
-    # Readers that open every entry of the folder trip on this, and so never see a part.
-    marker = target / (f"{MARKER}-{part}" if part else MARKER)
-    write_file(marker, b"shardpipe is moving a dataset here. Run its command again to finish.\n")
+    marker = target / marker_name(part)
+    write_file(marker, MARKER_TEXT)
     all_moved_out = attic / "done"
     if not all_moved_out.exists():
         _move(moves["old"], target, attic / "files")

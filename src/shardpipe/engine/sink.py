@@ -13,6 +13,7 @@ import numpy as np
 from shardpipe.disk import FileSum
 from shardpipe.engine.block import Block
 from shardpipe.engine.stage import RecordStage
+from shardpipe.storage.urls import path_or_url
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Sink(ABC):
     """
 
     def __init__(self, path: str, *, overwrite: bool) -> None:
-        self._path = path
+        self._path = path_or_url(path)
         self._overwrite = overwrite
 
     @property

@@ -15,6 +15,7 @@ from typing import Any
 from shardpipe.disk import FileLock, make_folder, replace_file, sync_path
 from shardpipe.engine.identity import Description, changes
 from shardpipe.engine.publish import INNER_WORK_PREFIX, files_in, plan_moves, publish
+from shardpipe.engine.remote_publish import unfinished_plan
 from shardpipe.engine.sink import FinishedShard, Sink
 from shardpipe.errors import (
     DamagedDataError,
@@ -23,6 +24,7 @@ from shardpipe.errors import (
     StateError,
     UnfinishedError,
 )
+from shardpipe.storage.urls import Url, is_url, redact
 
 JOURNAL_VERSION = 1
 
@@ -36,16 +38,24 @@ def work_folders(target: Path, part: str = "") -> tuple[Path, Path]:
 
 def refuse_unfinished(path: str, part: str = "", *, is_readable: bool) -> None:
     """Raise if a conversion into `path` is under way, unless an older dataset is still whole."""
+    if is_url(path):
+        if (plan := unfinished_plan(Url(path), part, is_readable=is_readable)) is not None:
+            raise _unfinished(Url(path), f"on {plan['host']}, in {plan['directory']}", plan)
+        return
     for folder in work_folders(Path(os.path.realpath(path)), part):
-        plan = _read_json(folder / "plan.json")
+        plan = read_json(folder / "plan.json")
         if plan is not None and (not is_readable or (folder / "moves.json").exists()):
-            raise UnfinishedError(
-                f"{path} is unfinished: its conversion is still running, or was interrupted. "
-                f"To finish it, run this in {plan['directory']}:\n  {plan['command']}"
-            )
+            raise _unfinished(path, f"in {plan['directory']}", plan)
 
 
-def _read_json(path: Path) -> Any:
+def _unfinished(path: str, where: str, plan: dict[str, Any]) -> UnfinishedError:
+    return UnfinishedError(
+        f"{path} is unfinished: its conversion is still running, or was interrupted. "
+        f"To finish it, run this {where}:\n  {plan['command']}"
+    )
+
+
+def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -65,7 +75,8 @@ class Workspace:
 
     def __init__(self, sink: Sink, command: str | None = None) -> None:
         self.sink = sink
-        self.command = command or shlex.join([os.path.basename(sys.executable), *sys.orig_argv[1:]])
+        words = [os.path.basename(sys.executable), *sys.orig_argv[1:]]
+        self.command = redact(command or shlex.join(words))
         self.folder = self._choose_folder()
         self.staged = self.folder / "new"
         self.scratch = self.folder / "scratch"
@@ -87,22 +98,29 @@ class Workspace:
         target = self.target
         for name in inputs:
             source = Path(os.path.realpath(name))
-            if source.is_relative_to(target) or target.is_relative_to(source):
-                raise OutputError(
-                    f"the output {self.sink.path} overlaps the input {name}. "
-                    "Choose an output folder that neither holds the input nor lies in it."
-                )
+            is_nested = source.is_relative_to(target) or target.is_relative_to(source)
+            if is_nested and not is_url(name):
+                raise self._overlap(name)
 
-    def open(self, description: Description) -> dict[str, Any] | None:
-        """Take the lock, and return the last commit of an earlier run if there is one."""
+    def _overlap(self, name: str) -> OutputError:
+        return OutputError(
+            f"the output {self.sink.path} overlaps the input {name}. "
+            "Choose an output folder that neither holds the input nor lies in it."
+        )
+
+    def _take_lock(self) -> None:
         make_folder(self.folder)
         if not self._lock.acquire(wait=False):
             raise OutputError(
                 f"another process is writing {self.sink.path}. Wait for it, or stop it first."
             )
-        plan = _read_json(self.folder / "plan.json")
-        if plan is not None and self._continues(plan, description):
-            journal: dict[str, Any] | None = _read_json(self.folder / "journal.json")
+
+    def open(self, description: Description) -> dict[str, Any] | None:
+        """Take the lock, and return the last commit of an earlier run if there is one."""
+        self._take_lock()
+        plan = read_json(self.folder / "plan.json")
+        if plan is not None and self._continues(plan, description, self.folder):
+            journal: dict[str, Any] | None = read_json(self.folder / "journal.json")
             return journal
         try:
             self.refuse_existing()
@@ -112,12 +130,14 @@ class Workspace:
         self._clear()
         make_folder(self.staged)
         make_folder(self.scratch)
-        plan = {"version": JOURNAL_VERSION, "description": description, "command": self.command}
-        plan |= {"directory": os.getcwd(), "overwrite": self.sink.overwrite}
-        replace_file(self.folder / "plan.json", json.dumps(plan).encode())
+        replace_file(self.folder / "plan.json", json.dumps(self._new_plan(description)).encode())
         return None
 
-    def _continues(self, plan: dict[str, Any], description: Description) -> bool:
+    def _new_plan(self, description: Description) -> dict[str, Any]:
+        plan = {"version": JOURNAL_VERSION, "description": description, "command": self.command}
+        return plan | {"directory": os.getcwd(), "overwrite": self.sink.overwrite}
+
+    def _continues(self, plan: dict[str, Any], description: Description, work: Path | Url) -> bool:
         if plan["version"] > JOURNAL_VERSION:
             raise StateError(f"a newer shardpipe began {self.sink.path}. Upgrade to finish it.")
         if plan["description"] == description:
@@ -128,7 +148,7 @@ class Workspace:
         # An `overwrite` that was there from the start is no wish to lose the work since.
         if self.sink.overwrite and not plan["overwrite"]:
             return False
-        restart = f"delete {self.folder}" + ("" if plan["overwrite"] else " or pass overwrite")
+        restart = f"delete {work}" + ("" if plan["overwrite"] else " or pass overwrite")
         raise StateError(
             f"{self.sink.path} was begun with other inputs or settings:"
             f"{changes(plan['description'], description)}\n"
@@ -166,7 +186,7 @@ class Workspace:
         replace_file(self.folder / "journal.json", json.dumps(journal).encode())
 
     def publish(self) -> None:
-        moves = _read_json(self.folder / "moves.json")
+        moves = read_json(self.folder / "moves.json")
         if moves is None:
             sync_path(self.staged)
             self.refuse_existing()
@@ -177,6 +197,9 @@ class Workspace:
     def discard(self) -> None:
         """Remove the workspace, once the output is published or nothing in it is worth keeping."""
         self._clear()
+        self._remove_folder()
+
+    def _remove_folder(self) -> None:
         self._lock.path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # another writer has just arrived
             self.folder.rmdir()
@@ -188,6 +211,9 @@ class Workspace:
         if not (self.folder / "old" / "done").exists():
             shutil.rmtree(self.folder / "old", ignore_errors=True)
         (self.folder / "plan.json").unlink(missing_ok=True)
+        self._empty_folder()
+
+    def _empty_folder(self) -> None:
         sync_path(self.folder)
         for entry in self.folder.iterdir():
             if entry.is_dir():

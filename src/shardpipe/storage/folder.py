@@ -23,6 +23,11 @@ class Folder(ABC):
         self.location = location
         """The path or URL, fit to show: it holds no credentials."""
 
+    @property
+    def address(self) -> str:
+        """The location, with whatever it takes to get there."""
+        return self.location
+
     @abstractmethod
     def names(self, subfolder: str = "") -> list[str]:
         """The files and folders directly in a subfolder, sorted; none if it does not exist."""
@@ -41,6 +46,10 @@ class Folder(ABC):
 
     def prefetch(self, files: Iterable[tuple[str, FileSum | None]]) -> None:  # noqa: B027
         """A hint that these files are fetched next. It returns at once."""
+
+    def version(self, name: str) -> str:
+        """What a remote store tells of a file's content, such as its ETag."""
+        return ""
 
     def read_bytes(self, name: str) -> bytes:
         with self.open(name) as file:

@@ -54,6 +54,10 @@ class Glob:
     def __bool__(self) -> bool:
         return bool(self.rests)
 
+    @property
+    def has_any_depth(self) -> bool:
+        return any(rest[0] == _ANY_DEPTH for rest in self.rests)
+
     def matches(self, file: str) -> bool:
         return any(len(rest) == 1 and _fits(file, _any_case(rest[0])) for rest in self.rests)
 

@@ -9,8 +9,15 @@ from dataclasses import dataclass, field
 from typing import BinaryIO, Literal
 
 from shardpipe.errors import InputError, NoInputError, UsageError
+from shardpipe.storage import remote
+from shardpipe.storage.cache import Cache
 from shardpipe.storage.globs import Glob, split_glob
 from shardpipe.storage.locate import PathLike
+from shardpipe.storage.remote_file import open_remote, read_range
+from shardpipe.storage.remote_folder import stat_if_file
+from shardpipe.storage.remote_search import search
+from shardpipe.storage.stores import Stat
+from shardpipe.storage.urls import Url, is_url
 
 EVERYTHING = "**/*"
 _SHOWN_NAMES = 5
@@ -44,6 +51,11 @@ class InputFile(ABC):
             return file.read(stop - start)
 
     @property
+    def path(self) -> str:
+        """The name, with whatever it takes to open the file."""
+        return self.name
+
+    @property
     def basename(self) -> str:
         return self.name.rpartition("/")[2]
 
@@ -68,6 +80,38 @@ class LocalInput(InputFile):
 
 
 @dataclass(frozen=True)
+class RemoteInput(InputFile):
+    """A file as it was when it was found."""
+
+    stat: Stat
+    url: Url = field(repr=False, compare=False)
+    query: str = field(repr=False)
+    """It may be all that tells two files apart."""
+
+    @classmethod
+    def at(cls, url: Url, stat: Stat) -> RemoteInput:
+        return cls(str(url), stat, url, url.query)
+
+    def size(self) -> int:
+        return self.stat.size
+
+    def version(self) -> str:
+        return f"{self.stat.size} bytes, version {self.stat.version or 'unknown'}"
+
+    def open(self) -> BinaryIO:
+        return open_remote(self.url, self.stat, Cache())
+
+    def read(self, start: int, stop: int) -> bytes:
+        if self.stat.has_ranges:
+            return read_range(self.url, self.stat.size, start, stop)
+        return super().read(start, stop)
+
+    @property
+    def path(self) -> str:
+        return self.url
+
+
+@dataclass(frozen=True)
 class Found:
     """What one path or glob names."""
 
@@ -89,6 +133,8 @@ def find_inputs(path: PathLike, pattern: str = EVERYTHING) -> Found:
     given = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(given, str) or not given:
         raise UsageError(f"expected the path of a file or a folder, or a glob, not {path!r}")
+    if is_url(given):
+        return _find_remote(Url(given), pattern)
     given = os.path.expanduser(given)
     name = _absolute(given)
     if os.path.isfile(name):
@@ -104,6 +150,22 @@ def find_inputs(path: PathLike, pattern: str = EVERYTHING) -> Found:
     if not pattern or not os.path.isdir(folder := _absolute(folder)):
         raise NoInputError(f"{name} does not exist. {_contents(name)}")
     return Found("glob", name, _Walk(folder, pattern).files)
+
+
+def _find_remote(url: Url, pattern: str) -> Found:
+    folder, glob = split_glob(url)
+    if (stat := stat_if_file(url) if "*" not in glob else None) is not None:
+        return Found("file", str(url), [RemoteInput.at(url, stat)])
+    root, pattern = (url.at(folder), glob) if glob and folder.count("/") > 2 else (url, pattern)
+    files: list[InputFile] = [RemoteInput.at(*pair) for pair in search(root, Glob.parse(pattern))]
+    if not files:
+        if names := remote.list_folder(root).names:
+            raise NoInputError(f"no file in {root} matches {pattern}. It holds {some_of(names)}.")
+        unlisted = ", or is a folder with no index page: name its files" if url.is_web else ""
+        raise NoInputError(f"{root} does not exist{unlisted}.")
+    if root is url:
+        return Found("folder", url.rstrip("/"), files, [url.rstrip("/")])
+    return Found("glob", str(url), files)
 
 
 def some_of(names: list[str]) -> str:

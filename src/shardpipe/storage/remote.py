@@ -84,7 +84,7 @@ def walk(url: str) -> dict[str, Stat]:
 
 
 def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
-    """A file, or a range that starts inside it; fewer bytes only where the file ends."""
+    """A file, or a range of it; fewer bytes only where the file ends."""
     if stop is not None and stop <= start:
         return b""
     return _request(url, "read", lambda store, url: store.read(url, start, stop))

@@ -58,7 +58,7 @@ def _failure(
     url: Url, verb: str, error: Exception, tries: int, *, can_wait: bool
 ) -> Exception | None:
     causes = list(_causes(error))
-    status = next(filter(None, map(_status_of, causes)), 0)
+    status = status_of(error)
     kinds = " ".join(type(cause).__name__ for cause in causes)
     head = f"cannot {verb} {url}: {_cause(url, error)}."
     if status in (401, 403) or _NO_ACCESS.search(kinds):
@@ -89,8 +89,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _status_of(error: BaseException) -> int:
-    """The HTTP status in an error of botocore, aiohttp, gcsfs or huggingface_hub, or 0."""
+def status_of(error: BaseException) -> int:
+    """The HTTP status behind an error of s3fs, aiohttp, gcsfs or huggingface_hub, or 0."""
+    return next(filter(None, map(_own_status, _causes(error))), 0)
+
+
+def _own_status(error: BaseException) -> int:
     response = getattr(error, "response", None)
     if isinstance(response, Mapping):
         return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from shardpipe.errors import MissingExtraError, UsageError
 from shardpipe.extras import require
+from shardpipe.storage.retrying import status_of
 from shardpipe.storage.urls import Url
 
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")}
@@ -18,6 +19,7 @@ _VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "LastModified", "mtime
 _CONNECTIONS = 32
 _PART_BYTES = 16 * 2**20
 _MOST_PARTS = 9000
+BEYOND_THE_END = 416
 PIECE_BYTES = 8 * 2**20
 
 
@@ -93,7 +95,12 @@ class Store:
         bounds = {} if (start, stop) == (0, None) else {"start": start, "end": stop}
         # The others read through a file, which would read ahead.
         buffering = {"cache_type": "none"} if url.scheme == "hf" else {}
-        return bytes(self._system.cat_file(self._path(url), **bounds, **buffering))
+        try:
+            return bytes(self._system.cat_file(self._path(url), **bounds, **buffering))
+        except Exception as error:
+            if status_of(error) == BEYOND_THE_END:
+                return b""
+            raise
 
     def stream(self, url: Url, write: Callable[[bytes], object]) -> None:
         """Give a whole file to `write`, from a store that has no ranges."""

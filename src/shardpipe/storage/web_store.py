@@ -16,14 +16,13 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
 from shardpipe.extras import require
-from shardpipe.storage.stores import PIECE_BYTES, Listing, Stat, Store
+from shardpipe.storage.stores import BEYOND_THE_END, PIECE_BYTES, Listing, Stat, Store
 from shardpipe.storage.urls import Url
 
 _SILENT_SECONDS = 30
 _INDEX_BYTES = 2**28
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)""", re.IGNORECASE)
 _UNESCAPED = "%/:=&?~+!$,;'@()*[]"
-_BEYOND_THE_END = 416
 
 
 class WebStore(Store):
@@ -57,7 +56,7 @@ class WebStore(Store):
         target = importlib.import_module("yarl").URL(address, encoded=True)
         response = self._run(lambda: self._session.get(target, headers=headers, **options))
         try:
-            if response.status >= 400 and response.status != _BEYOND_THE_END:
+            if response.status >= 400 and response.status != BEYOND_THE_END:
                 raise _StatusError(response.status, response.reason)
             yield response
         finally:
@@ -85,7 +84,7 @@ class WebStore(Store):
             if not last or (response.content_type == "text/html" and "." not in last):
                 return None
             version = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
-            if response.status == _BEYOND_THE_END:
+            if response.status == BEYOND_THE_END:
                 return Stat(0, version)
             if response.status == 206:
                 self._piece(response)
@@ -112,7 +111,7 @@ class WebStore(Store):
     def read(self, url: Url, start: int, stop: int | None) -> bytes:
         span = f"{start}-{stop - 1}" if stop else f"{start}-" if start else ""
         with self._get(url, span) as response:
-            if response.status == _BEYOND_THE_END:
+            if response.status == BEYOND_THE_END:
                 return b""
             unwanted = 0 if response.status == 206 else start
             while unwanted and (piece := self._piece(response, min(unwanted, PIECE_BYTES))):
