@@ -12,6 +12,7 @@ from typing import Any
 
 from shardpipe import __version__
 from shardpipe.errors import ShardpipeError, UsageError
+from shardpipe.storage.urls import redact
 
 # Each is a module here, with `register(commands)`. It imports what it needs only when it runs.
 _COMMAND_MODULES = ("demo", "lmdb", "pairs", "rechunk", "tokenize", "convert", "verify", "inspect")
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             return int(args.run(args) or 0)
     except (ShardpipeError, OSError) as error:
-        print(f"shardpipe: error: {error}", file=sys.stderr)
+        print(f"shardpipe: error: {redact(str(error))}", file=sys.stderr)
         if not isinstance(error, ShardpipeError) and hasattr(args, "commit_interval"):
             print("Once that is mended, run the same command to continue.", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

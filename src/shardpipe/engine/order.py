@@ -25,6 +25,8 @@ class Locality:
 
     block_edges: Indices
     shard_edges: Indices | None = None
+    is_dealt: bool = False
+    """Row i is in shard i mod n. The edges then count through one shard after another."""
 
 
 class IndexedRows(ABC):
@@ -89,7 +91,7 @@ class WindowOrder:
     """
 
     def __init__(self, locality: Locality, window_rows: int, seed: int) -> None:
-        self._window_rows, self._seed = window_rows, seed
+        self._window_rows, self._seed, self._locality = window_rows, seed, locality
         edges = locality.block_edges
         blocks = permutation(len(edges) - 1, derive_seed(seed, -1))
         if (shard_edges := locality.shard_edges) is not None:
@@ -97,6 +99,7 @@ class WindowOrder:
             shards = np.searchsorted(shard_edges, edges[blocks], side="right") - 1
             turns = permutation(len(shard_edges), derive_seed(seed, -2))[shards] // _SHARDS_AT_ONCE
             blocks = blocks[np.argsort(turns, kind="stable")]
+            self._turns = np.sort(turns)
         self._first_rows = edges[blocks]
         self._first_positions = offsets_of(np.diff(edges)[blocks])
 
@@ -107,4 +110,20 @@ class WindowOrder:
         size = min(self._window_rows, int(self._first_positions[-1]) - start)
         mixed = start + _native.permute(positions - start, size, derive_seed(self._seed, window))
         blocks = np.searchsorted(self._first_positions, mixed, side="right") - 1
-        return self._first_rows[blocks] + mixed - self._first_positions[blocks]
+        return self._rows_at(self._first_rows[blocks] + mixed - self._first_positions[blocks])
+
+    def shards_ahead(self, start: int, stop: int) -> Indices:
+        """Some rows of each shard that is in use at position `start`, or next before `stop`."""
+        if self._locality.shard_edges is None or start >= stop:
+            return np.zeros(0, np.int64)
+        first, last = np.searchsorted(self._first_positions, [start, stop - 1], side="right") - 1
+        turn_end = np.searchsorted(self._turns, self._turns[first] + 1, side="right")
+        return self._rows_at(self._first_rows[first : min(turn_end, last + 1)])
+
+    def _rows_at(self, places: Indices) -> Indices:
+        edges = self._locality.shard_edges
+        if edges is None or not self._locality.is_dealt:
+            return places
+        shards = np.searchsorted(edges, places, side="right") - 1
+        rows: Indices = (places - edges[shards]) * (len(edges) - 1) + shards
+        return rows

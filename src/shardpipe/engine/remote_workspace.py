@@ -12,7 +12,7 @@ import os
 import socket
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -236,4 +236,5 @@ def _holder(folder: Path) -> str:
     """The same for all runs that share a local lock, so that none waits for a killed one."""
     machine = Path("/etc/machine-id")
     machine_id = machine.read_text() if machine.exists() else ""
-    return digest(repr([socket.gethostname(), machine_id, str(folder), folder.parent.stat().st_ino]))
+    place = [socket.gethostname(), machine_id, str(folder), folder.parent.stat().st_ino]
+    return digest(repr(place))

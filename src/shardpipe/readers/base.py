@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -45,11 +45,12 @@ class Reader(Dataset[dict[str, Any]], IndexedRows):
         """`part` picks one of several datasets in a folder, by its manifest's name."""
         self.folder = open_folder(path)
         self._handles = Handles(self.folder.open_files)
-        refuse_unfinished(self.location, part, is_readable=True)  # before half-moved files mislead
+        # First, since half-moved files would mislead.
+        refuse_unfinished(self.folder.address, part, is_readable=True)
         self.manifest = self._find_manifest(part)
         """None where another tool wrote the data."""
         if self.manifest is None and not self.detect(self.folder):
-            refuse_unfinished(self.location, part, is_readable=False)
+            refuse_unfinished(self.folder.address, part, is_readable=False)
             found = ", ".join(self.folder.names()[:5])
             raise (InputError if found else NoInputError)(
                 f"{self.location} holds no {self.format} dataset: "
@@ -77,6 +78,10 @@ class Reader(Dataset[dict[str, Any]], IndexedRows):
         """A local path to one of the files, checked against the manifest if there is one."""
         return self.folder.fetch(name, self.manifest.files.get(name) if self.manifest else None)
 
+    def _prefetch(self, names: Iterable[str]) -> None:
+        listed = self.manifest.files if self.manifest else {}
+        self.folder.prefetch((name, listed.get(name)) for name in names)
+
     @property
     def location(self) -> str:
         return self.folder.location
@@ -99,7 +104,8 @@ class Reader(Dataset[dict[str, Any]], IndexedRows):
     def identity(self) -> dict[str, str]:
         if self.manifest is None:
             sizes = {name: self.folder.size(name) for name in self.folder.names()}
-            content = describe([self.location, sizes, self.fields])
+            versions = list(filter(None, map(self.folder.version, sizes)))
+            content = describe([self.location, sizes, self.fields, *versions])
         else:
             content = describe([file["xxh3"] for file in self.manifest.files.values()])
         view = {name: describe(value) for name, value in self.view_settings().items()}

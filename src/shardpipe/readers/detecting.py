@@ -6,6 +6,7 @@ import importlib
 import os
 from pathlib import Path
 
+from shardpipe.engine.publish import INNER_WORK_PREFIX
 from shardpipe.engine.workspace import refuse_unfinished, work_folders
 from shardpipe.errors import InputError, NoInputError
 from shardpipe.formats import memmap
@@ -38,7 +39,7 @@ def find_format(folder: Folder, split: str | None = None) -> str | None:
         if (manifest := read_manifest(folder, name)) is not None:
             return manifest.format
     # Files that are half moved into place would look damaged.
-    refuse_unfinished(folder.location, is_readable=True)
+    refuse_unfinished(folder.address, is_readable=True)
     found = next((format for format in READERS if reader_class(format).detect(folder)), None)
     for part in begun_parts(folder):
         refuse_unfinished(folder.location, part, is_readable=found is not None)
@@ -79,6 +80,9 @@ def find_splits(folder: Folder, format: str) -> list[str]:
 
 def begun_parts(folder: Folder) -> list[str]:
     """Each `part` that a conversion may have begun: the folder as a whole, then its splits."""
+    if folder.is_remote:
+        prefix = f"{INNER_WORK_PREFIX}."
+        return ["", *(x.removeprefix(prefix) for x in folder.names() if x.startswith(prefix))]
     parts = {""}
     for work in work_folders(Path(os.path.realpath(folder.location)), "\0"):
         prefix, suffix = work.name.split("\0")

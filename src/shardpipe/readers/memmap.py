@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 from shardpipe.arguments import whole_number
 from shardpipe.columns import Column, Columns, Indices
+from shardpipe.engine.order import Locality
 from shardpipe.engine.workspace import refuse_unfinished
 from shardpipe.errors import DamagedDataError, InputError, NoInputError, UsageError
 from shardpipe.formats import memmap as layout
@@ -20,6 +21,7 @@ from shardpipe.formats.fields import DTYPES, Field, dtype_name
 from shardpipe.readers.base import Reader
 from shardpipe.readers.detecting import begun_parts
 from shardpipe.readers.memmap_files import MappedFile, find_line_ends, parse_lines
+from shardpipe.readers.memmap_pages import Pages, rows_per_page
 from shardpipe.readers.pairs import PairReader
 from shardpipe.storage.folder import Folder
 from shardpipe.storage.locate import PathLike, open_folder
@@ -69,6 +71,14 @@ class MemmapReader(Reader):
         if unknown := [name for name in self._columns or () if name not in stored]:
             raise UsageError(f"{self.location} has no field {unknown[0]!r}, only {list(stored)}")
         self.fields = {name: stored[name] for name in self._columns or stored}
+        self._pages = Pages(folder, self._rows, self._sizes, dict(self._large_files()))
+
+    def _large_files(self) -> Iterator[tuple[str, int]]:
+        for name, field in self.fields.items():
+            if name in self._data_files:
+                yield self._data_files[name], field.row_bytes or 0
+            elif layout.is_blob(field):
+                yield layout.blobs_name(self.split), 0
 
     @classmethod
     def detect(cls, folder: Folder) -> bool:
@@ -129,6 +139,15 @@ class MemmapReader(Reader):
         """Rows 2k and 2k + 1 as one record, with fields `positive_{name}` and `negative_{name}`."""
         return PairReader(self)
 
+    def locality(self) -> Locality | None:
+        if not self.folder.is_remote:
+            return None
+        starts = np.arange(0, self._rows, rows_per_page(self._rows, self._sizes))
+        return Locality(np.append(starts, self._rows))
+
+    def prefetch(self, indices: Indices) -> None:
+        self._pages.prefetch(indices)
+
     def take(self, indices: Indices) -> Columns:
         needs_lines = any(name not in self._data_files for name in self.fields)
         lines = self._lines(indices) if needs_lines else []
@@ -141,14 +160,18 @@ class MemmapReader(Reader):
 
     def _gather(self, file: str, field: Field, indices: Indices) -> torch.Tensor:
         dtype = str(field.dtype)
+        if file in self._pages.files:
+            paged = torch.from_numpy(self._pages.gather(file, indices))
+            return paged.view(DTYPES[dtype]).reshape(len(indices), *(field.shape or ()))
         values = np.frombuffer(self._mapped(file).data, "int16" if dtype == "bfloat16" else dtype)
         rows = values.reshape(self._rows, *(field.shape or ())).take(indices, axis=0)
         return torch.from_numpy(rows).view(DTYPES[dtype])
 
     def _column(self, field: Field, values: list[Any]) -> Column:
         if layout.is_blob(field):
-            blobs = self._mapped(layout.blobs_name(self.split))
-            return [_read_blob(blobs, field, place) for place in values]
+            name = layout.blobs_name(self.split)
+            blobs = self._pages.files.get(name) or self._mapped(name).data
+            return [_read_blob(blobs, self.folder.show(name), field, place) for place in values]
         if field.dtype is not None and layout.fits(values, field):
             return torch.from_numpy(np.array(values, field.dtype))
         return values
@@ -182,7 +205,7 @@ def _choose_split(folder: Folder, split: str | None) -> str:
         return split  # without a listing, which some servers cannot give
     present = layout.splits_in(folder.names())
     for name in filter(None, begun_parts(folder)) if split is None else [split]:
-        refuse_unfinished(folder.location, name, is_readable=name in present)
+        refuse_unfinished(folder.address, name, is_readable=name in present)
     if split in present or not present:
         return split or "train"
     if split is not None:
@@ -209,13 +232,15 @@ def _raw_field(
     return Field("array", dtype_name(dtype), tuple(sizes))
 
 
-def _read_blob(blobs: MappedFile, field: Field, place: Any) -> Any:
+def _read_blob(blobs: Any, shown_as: str, field: Field, place: Any) -> Any:
     try:
         start, shape = place["offset"], list(map(operator.index, place["shape"]))
         size = math.prod(shape) * (DTYPES[field.dtype].itemsize if field.dtype else 1)
-        data = blobs.data[start : start + size]
+        data = blobs[start : start + size]
         if len(data) == size and min([start, *shape]) >= 0:
             return field.decode(data, shape)
     except (TypeError, LookupError, OverflowError, RuntimeError):
         pass
-    raise blobs.damaged(f"holds nothing at {place!r:.100}")
+    raise DamagedDataError(
+        f"{shown_as} holds nothing at {place!r:.100}. Copy it again, or convert the data again."
+    )

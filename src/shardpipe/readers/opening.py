@@ -4,27 +4,42 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from shardpipe.errors import DamagedDataError, ShardpipeWarning, UsageError
 from shardpipe.readers.base import Reader
 from shardpipe.readers.detecting import reader_for
 from shardpipe.readers.verifying import verify as verify_files
+from shardpipe.storage.cache import Cache
 from shardpipe.storage.folder import Folder
 from shardpipe.storage.locate import PathLike, open_folder
+from shardpipe.storage.urls import Url, is_url
 
 
 def open(
-    path: PathLike | Folder, split: str | None = None, *, verify: bool = False, **options: Any
+    path: PathLike | Folder,
+    split: str | None = None,
+    *,
+    verify: bool = False,
+    cache_dir: PathLike | None = None,
+    cache_size: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> Reader:
     """A stored dataset of any format, as a map-style `Dataset` of dict records.
 
     Args:
         split: picks one of several datasets in a folder, such as "train".
         verify: first read every file, and raise `DamagedDataError` unless all are intact.
+        cache_dir: where the files of a URL are kept; by default `SHARDPIPE_CACHE`.
+        cache_size: how much is kept there; by default `SHARDPIPE_CACHE_SIZE`, or 20GB.
+        storage_options: for the fsspec file system of a URL.
         options: for the format's reader.
     """
-    folder = open_folder(path)
+    if storage_options and isinstance(path, str) and is_url(path):
+        path = Url(path, **storage_options)
+    folder = open_folder(path, Cache.at(cache_dir, cache_size))
     if verify:
         _refuse_damage(folder, options if split is None else {**options, "split": split})
     reader = reader_for(folder, split)

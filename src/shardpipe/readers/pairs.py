@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from shardpipe.columns import Columns, Indices, column_values
 from shardpipe.engine.block import Block
+from shardpipe.engine.order import Locality
 from shardpipe.engine.origins import Origins, Place
 from shardpipe.errors import InputError
 from shardpipe.formats.memmap import FORMAT, ROLES
@@ -51,6 +54,13 @@ class PairReader(Reader):
                     )
             pairs |= {f"{role}_{name}": column for name, column in columns.items()}
         return pairs
+
+    def locality(self) -> Locality | None:
+        rows = self.rows.locality()
+        return rows and Locality(np.unique(rows.block_edges // 2))
+
+    def prefetch(self, indices: Indices) -> None:
+        self.rows.prefetch(2 * indices)
 
     def view_settings(self) -> dict[str, Any]:
         return {**self.rows.view_settings(), "pairs": True}

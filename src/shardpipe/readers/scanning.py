@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardpipe.engine.block import BLOCK_BYTES, Block
+from shardpipe.engine.indexed import WINDOW_BYTES
 from shardpipe.engine.origins import Origins, Place
 from shardpipe.engine.source import Source
 from shardpipe.engine.stage import StageContext
@@ -51,6 +52,10 @@ class Scan(Source):
 
     def pieces(self, split: range) -> Iterator[_Run | Block]:
         run, step = _Run(self._reader, split), _block_rows(self._reader)
+        if self._reader.folder.is_remote:
+            ahead = WINDOW_BYTES // max(self._reader.row_bytes, 1)
+            stop = min(split.stop + ahead + 1, len(self._reader))
+            self._reader.prefetch(np.arange(split.start, stop, 1 + ahead // _MOST_BLOCK_ROWS))
         if len(split) <= _LARGE_BLOCKS * step:
             yield run
             return

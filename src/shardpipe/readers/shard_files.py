@@ -86,9 +86,8 @@ class ShardFilesReader(Reader):
 
     def prefetch(self, indices: Indices) -> None:
         if self.folder.is_remote:
-            files = np.unique(np.searchsorted(self._row_edges, indices, side="right") - 1)
-            listed = self.manifest.files if self.manifest else {}
-            self.folder.prefetch((self._names[at], listed.get(self._names[at])) for at in files)
+            files = np.searchsorted(self._row_edges, indices, side="right") - 1
+            self._prefetch(self._names[at] for at in dict.fromkeys(files.tolist()))
 
 
 def find_files(

@@ -69,7 +69,9 @@ def index_of(folder: Folder, name: str) -> TarIndex:
 
 def _cache_path(folder: Folder, name: str) -> Path:
     version: list[object] = [_VERSION, folder.show(name), folder.size(name)]
-    if not folder.is_remote:
+    if folder.is_remote:
+        version.append(folder.version(name))
+    else:
         status = folder.fetch(name).stat()
         version += [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
     return cache_folder("tar-indexes") / sum_bytes(ascii(version).encode())["xxh3"]

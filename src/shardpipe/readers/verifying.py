@@ -14,7 +14,7 @@ from shardpipe.arguments import format_bytes, whole_number
 from shardpipe.cores import usable_cores
 from shardpipe.disk import FileSum
 from shardpipe.engine.workspace import refuse_unfinished
-from shardpipe.errors import DamagedDataError, UnfinishedError
+from shardpipe.errors import DamagedDataError, StorageError, UnfinishedError
 from shardpipe.formats.manifest import MANIFEST_NAME, manifest_names, read_manifest
 from shardpipe.printing import counted, printable
 from shardpipe.readers.base import Reader
@@ -117,7 +117,7 @@ def _listed_files(folder: Folder, result: Verification) -> dict[str, FileSum]:
         for part in begun_parts(folder):
             is_readable = not part or f"shardpipe_{part}.json" in manifests
             try:
-                refuse_unfinished(folder.location, part, is_readable=is_readable)
+                refuse_unfinished(folder.address, part, is_readable=is_readable)
             except UnfinishedError as error:
                 result.problems.append(" ".join(str(error).split()))
     return files
@@ -139,6 +139,8 @@ def _check_files(folder: Folder, names: Sequence[str], files: Mapping[str, FileS
                     hasher.update(data)
             if hasher.hexdigest() != files[name]["xxh3"]:
                 problems.append(f"{folder.show(name)} does not match its checksum. Copy it again.")
+        except StorageError:
+            raise  # it says nothing of the data
         except DamagedDataError as error:
             problems.append(str(error))
         except (OSError, UnicodeError) as error:

@@ -16,6 +16,7 @@ from shardpipe.arguments import one_of
 from shardpipe.formats.manifest import read_manifest
 from shardpipe.recipes.convert_source import Part, read_parts
 from shardpipe.storage.locate import PathLike, open_folder
+from shardpipe.storage.urls import path_or_url
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -59,6 +60,7 @@ def convert(
     accepted = inspect.signature(sink_class).parameters
     if unknown := [name for name in sink_options or () if name not in accepted]:
         raise sp.UsageError(f"{to} has no option {unknown[0]} (--{unknown[0].replace('_', '-')})")
+    source = source if isinstance(source, sp.Reader) else path_or_url(source)
     parts = read_parts(source, split, [fields] if isinstance(fields, str) else fields)
     if split is not None and parts[0].split is None and "split" not in accepted:
         raise sp.UsageError(f"{source} has no splits. Leave the split out.")

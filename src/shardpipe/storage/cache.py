@@ -45,6 +45,11 @@ class Cache:
     folder: str | None = None
     limit: int | None = None
 
+    @classmethod
+    def at(cls, folder: str | os.PathLike[str] | None, size: int | str | None) -> Cache:
+        path = None if folder is None else os.path.abspath(os.path.expanduser(folder))
+        return cls(path, None if size is None else byte_size("cache_size", size))
+
     @property
     def size(self) -> int:
         chosen = os.environ.get("SHARDPIPE_CACHE_SIZE") or _DEFAULT_SIZE
@@ -113,7 +118,7 @@ class Cache:
 
 
 class _Fetching(FileLock):
-    """The right to write one copy. Its file is removed, or there would be one for each ever made."""
+    """The right to write one copy. The lock file goes too, or they would pile up."""
 
     def __init__(self, copy: Path) -> None:
         super().__init__(copy.with_suffix(".lock"))

@@ -16,7 +16,7 @@ from shardpipe.storage import remote
 from shardpipe.storage.cache import Cache
 from shardpipe.storage.folder import Folder
 from shardpipe.storage.prefetching import Prefetcher
-from shardpipe.storage.remote_file import fill_copy, key_of, open_remote, read_range
+from shardpipe.storage.remote_file import fill_copy, key_of, open_remote
 from shardpipe.storage.stores import Listing, Stat
 from shardpipe.storage.urls import Url
 
@@ -103,25 +103,18 @@ class RemoteFolder(Folder):
     def open(self, name: str) -> BinaryIO:
         return open_remote(self._url_of(name), self._existing(name), self.cache)
 
-    def has_ranges(self, name: str) -> bool:
-        return self._existing(name).has_ranges
-
-    def read_range(self, name: str, start: int, stop: int) -> bytes:
-        """Bytes straight from the store, unchecked."""
-        return read_range(self._url_of(name), self._existing(name).size, start, stop)
-
     def fetch(self, name: str, expected: FileSum | None = None) -> Path:
-        self._ahead().note_fetched(name)
+        self.prefetcher().note_fetched(name)
         return self.cache.get(*self._copy_of(name, expected))
 
     def prefetch(self, files: Iterable[tuple[str, FileSum | None]]) -> None:
-        self._ahead().add({name: partial(self._prefetch, name, x) for name, x in files})
+        self.prefetcher().add({name: partial(self._prefetch, name, x) for name, x in files})
 
     def _prefetch(self, name: str, expected: FileSum | None) -> bool:
         is_absent = expected is None and self._stat(name) is None
         return is_absent or self.cache.prefetch(*self._copy_of(name, expected))
 
-    def _ahead(self) -> Prefetcher:
+    def prefetcher(self) -> Prefetcher:
         if self._prefetcher is None or self._prefetcher.pid != os.getpid():
             self._prefetcher = Prefetcher(2 * self.open_files)
         return self._prefetcher

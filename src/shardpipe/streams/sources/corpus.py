@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from shardpipe.arguments import one_of
 from shardpipe.errors import MissingExtraError, NoInputError, UsageError
 from shardpipe.storage.inputs import InputFile
+from shardpipe.storage.urls import path_or_url
 from shardpipe.streams.pipe import Pipe, from_source
 from shardpipe.streams.sources import decompression
 from shardpipe.streams.sources.choosing import choose_files
@@ -43,7 +44,7 @@ def read_corpus(
     Of Parquet files it reads only the columns that `to_text(field, keep=keep)` may use. A folder
     is read whole, unless `config` or another `split` asks for a part: then `datasets` opens it.
     """
-    name = os.fspath(dataset)
+    name = path_or_url(dataset)
     text = TEXT_FORMATS[one_of("text_by", text_by, TEXT_FORMATS)](None)
     kept = (keep,) if isinstance(keep, str) else tuple(keep)
     formats = [TextParquet(field=field, keep=kept), JsonLines(), Json(), Csv(), text]

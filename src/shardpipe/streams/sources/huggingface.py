@@ -13,6 +13,7 @@ from shardpipe.engine.source import RecordSource
 from shardpipe.errors import InputError, NoInputError, UsageError
 from shardpipe.extras import require
 from shardpipe.storage.inputs import Found, find_inputs
+from shardpipe.storage.urls import is_url
 from shardpipe.streams.pipe import Pipe, from_source
 from shardpipe.streams.sources.memory import as_only_worker
 from shardpipe.streams.sources.parquet_files import arrow_block
@@ -92,8 +93,9 @@ def _settings_of(stream: Any) -> dict[str, Any]:
 def _local_inputs(name: str, options: Mapping[str, Any]) -> Iterator[Found]:
     folders = [name] if os.path.isdir(name) else []
     for path in folders or _flattened(options.get("data_dir") or options.get("data_files")):
-        with contextlib.suppress(NoInputError):  # it is remote
-            yield find_inputs(path)
+        if not is_url(path):
+            with contextlib.suppress(NoInputError):  # it is a path within a hub dataset
+                yield find_inputs(path)
 
 
 def _flattened(paths: Any) -> list[Any]:

@@ -19,6 +19,7 @@ def list_files(root: PathLike, pattern: str = EVERYTHING) -> Pipe:
 
     Paths are sorted by their components. A suffix matches in any letter case, hidden files and
     folders are skipped, and links are followed. `root` may also be one file or a glob.
+    For a URL, each is an `sp.Url`, which carries the credentials to `load_torch`.
     """
     return from_source(FileList(find_inputs(root, pattern)))
 
@@ -34,7 +35,7 @@ class FileList(Source):
 
     @staticmethod
     def load(piece: InputFile, context: StageContext) -> Block:
-        return Block([piece.name], Origins.at(Place(piece.name, ""), [0]))
+        return Block([piece.path], Origins.at(Place(piece.name, ""), [0]))
 
     def inputs(self) -> dict[str, str]:
         return {file.name: file.version() for file in self._found.files}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from shardpipe.engine.stage import StageContext
 from shardpipe.errors import Reject
 from shardpipe.formats.numpy_file import read_numpy
 from shardpipe.formats.torch_file import read_torch
+from shardpipe.storage import remote
+from shardpipe.storage.urls import is_url
 from shardpipe.streams.stages.mapping import EachRecord
 
 # torch reports these as plain RuntimeErrors.
@@ -54,6 +57,8 @@ def _open_input(path: object) -> BinaryIO:
             f"it needs a path, as list_files() gives, and got a {type(path).__name__}. "
             "Pick the path out with .map() first."
         )
+    if isinstance(path, str) and is_url(path):
+        return io.BytesIO(remote.read(path))
     return open(path, "rb")
 
 
