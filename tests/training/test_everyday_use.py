@@ -69,6 +69,10 @@ def test_a_consumer_that_borrows_records_to_repeat_resumes():
         assert head + list(itertools.islice(second, 6 - stop)) == [1, 2] * 3
 
 
+def test_take_keeps_what_is_repeated_after_a_dedup():
+    assert list(sp.from_iterable([1, 2, 1]).dedup().repeat(3).take(5)) == [1, 2, 1, 2, 1]
+
+
 @pytest.mark.parametrize("size", [None, 8])
 def test_dedup_follows_a_map_batches_that_drops_records(rows, size):
     numbers = rows.stream().map(lambda row: int(row["n"]))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.engine.block import Block
 from shardpipe.engine.fusing import fuse
 from shardpipe.engine.identity import (
     describe_inputs,
@@ -109,7 +110,9 @@ class GlobalNode(Node):
         context = StageContext(self.stage_label, self.stage.kind, epoch)
         block = step.block
         if isinstance(block, KeyedBlock):
-            block = context.keep(block, log.add(block.keys), "duplicate", bad=False)
+            # Without its keys, or a later `take` would drop by them too.
+            bare = Block(block.data, block.origins)
+            block = context.keep(bare, log.add(block.keys), "duplicate", bad=False)
         if self.stage.limit is not None:
             is_within = np.arange(len(block)) < self.stage.limit - kept
             block = context.keep(block, is_within, "past_limit", bad=False)
