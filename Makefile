@@ -8,6 +8,7 @@ INSTALLED := $(VENV)/.shardpipe-installed
 ORACLES := $(VENV)/.shardpipe-oracles
 NATIVE := src/shardpipe/_native.abi3.so
 RUST := $(shell find native -name target -prune -o \( -name '*.rs' -o -name 'Cargo.*' \) -print)
+PIP_APART := $(BIN)/python -m pip install --quiet --upgrade --no-deps --target
 CARGO := cd native && PYO3_PYTHON=$(BIN)/python cargo
 
 # A shared environment points at the checkout that installed into it last.
@@ -61,6 +62,8 @@ $(INSTALLED): pyproject.toml $(RUST) | $(BIN)/python
 # Other tools' own readers, which the tests compare against. They clash with our dependencies or
 # are large, so each goes in a folder of its own.
 $(ORACLES): Makefile | $(BIN)/python
+	$(PIP_APART) $(VENV)/zarr2 'zarr==2.18.*' 'numcodecs<0.16' asciitree fasteners deprecated wrapt
+	$(PIP_APART) $(VENV)/megatron 'megatron-core>=0.15,<0.17'
 	touch $@
 
 $(BIN)/python:

@@ -19,9 +19,8 @@ from support.recipe_inputs import RECIPES, recipe_command, stored_result
 
 # Children come from a server that has done the imports, so a kill lands in the conversion.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(
-    ["crash.killing", *(f"shardpipe.recipes.{x}" for x in ("lmdb", "pairs", "rechunk", "tokenize"))]
-)
+modules = {getattr(sp, name).__module__ for name in sp.__all__}
+processes.set_forkserver_preload(["pandas", "zarr", *sorted(modules)])
 
 
 def _child(command, started):

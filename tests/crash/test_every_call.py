@@ -16,13 +16,15 @@ from shardpipe.engine import publish
 from shardpipe.engine.conversion import Conversion
 from support.formats import FORMATS, exact_rows
 
+pytestmark = pytest.mark.filterwarnings("ignore:Object at UNFINISHED")
+
 
 class Job:
     """Replaces an old dataset with a new one, through dedup and a window, with two commits."""
 
     def __init__(self, format, root, has_stranger):
         self.format, self.root, self.out = format, root, root / "out"
-        self.has_stranger = has_stranger
+        self.has_stranger, self.checked = has_stranger, {}
         root.mkdir()
         sp.from_iterable(format.records(3)).write(format.sink(self.out))
         self.old = self.views()
@@ -69,6 +71,14 @@ class Job:
         )
 
     def check_then_finish(self):
+        """The row that a rerun continues from. Many faults leave the same files."""
+        paths = (self.root / name for name in self.listing())
+        files = tuple((path, path.is_file() and path.read_bytes()) for path in paths)
+        if files not in self.checked:
+            self.checked[files] = self._check_then_finish()
+        return self.checked[files]
+
+    def _check_then_finish(self):
         for found, old, new in zip(self.views(), self.old, self.new, strict=True):
             assert found in (None, old, new)
         assert not self.has_stranger or (self.out / "notes.txt").read_text() == "mine"
@@ -86,14 +96,16 @@ def jobs():
             yield pytest.param((format, True), id=f"{format.name} in place")
 
 
-@pytest.fixture(params=jobs())
-def job(request, tmp_path, monkeypatch):
+@pytest.fixture(params=jobs(), scope="module")
+def job(request, tmp_path_factory):
     format, is_in_place = request.param
-    if is_in_place:
-        monkeypatch.setattr(publish, "_can_swap", lambda *_: False)
-    # These tests are about the order of calls, so the real disk need not wait for each sync.
-    with mock.patch.object(os, "fsync", lambda descriptor: None):
-        yield Job(format, tmp_path / "root", has_stranger=format.name == "memmap")
+    with pytest.MonkeyPatch.context() as patch:
+        if is_in_place:
+            patch.setattr(publish, "_can_swap", lambda *_: False)
+        # These tests are about the order of calls, so the real disk need not wait for each sync.
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        root = tmp_path_factory.mktemp("job") / "root"
+        yield Job(format, root, has_stranger=format.name == "memmap")
 
 
 @pytest.mark.parametrize("kind", ["full disk", "kill"])

@@ -162,7 +162,7 @@ def test_a_full_permutation_needs_no_memory():
 
 @pytest.fixture(scope="module")
 def labelled(tmp_path_factory):
-    """Ten compressed shards of one label each, twice the size of the shuffle's window."""
+    """Ten compressed shards of one label each: 32 MB, so several windows of the shuffles here."""
     out = tmp_path_factory.mktemp("labelled") / "out"
     rows = sp.from_iterable(range(1000)).map(lambda n: {"input_ids": torch.full((16384,), n)})
     rows.write(sp.TokenSink(out, dtype="uint16", rows_per_shard=100))
@@ -174,7 +174,7 @@ def labels(pipe):
 
 
 def test_shards_of_one_label_each_come_out_mixed(labelled):
-    pipe = labelled.stream(shuffle=True).batch(32)
+    pipe = labelled.stream(shuffle=True, window="16MB").batch(32)
     assert np.mean([len(set(batch)) for batch in labels(pipe)]) > 5
     rank = pipe.shard(0, 2)
     first = {int(row[0]) for batch in rank for row in batch["input_ids"]}
@@ -195,7 +195,7 @@ def test_a_compressed_block_is_decoded_about_once_an_epoch(labelled, monkeypatch
         decoded.append(len(np.unique(np.searchsorted(edges, indices, side="right"))))
         return take(self, indices)
 
-    pipe = labelled.stream(shuffle=True).batch(8)
+    pipe = labelled.stream(shuffle=True, window="8MB").batch(8)
     monkeypatch.setattr(type(labelled), "take", counting_take)
     assert sum(len(labels(pipe.shard(rank, 2, tail="keep"))) for rank in range(2)) == 125
     assert sum(decoded) < 1.5 * (len(edges) - 1)

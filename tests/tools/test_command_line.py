@@ -1,0 +1,45 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+import shardpipe as sp
+from shardpipe.cli.main import build_parser, main
+
+
+def test_help_imports_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "shardpipe", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy", "pyarrow"}
+    assert "lmdb-shards" in done.stdout
+
+
+def test_every_flag_takes_both_spellings():
+    (commands,) = build_parser()._subparsers._group_actions
+    for parser in commands.choices.values():
+        flags = {flag[2:] for flag in parser._option_string_actions if flag.startswith("--")}
+        assert flags >= {x.replace("_", "-") for x in flags} | {x.replace("-", "_") for x in flags}
+
+
+def test_every_public_name_loads():
+    assert [name for name in sp.__all__ if getattr(sp, name) is None] == []
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(sp.MissingExtraError, match=r"pip install .*\[datasets\]"):
+        list(sp.read_huggingface("json"))
+
+
+def test_the_demo_converts_and_learns(tmp_path, capsys):
+    assert main(["demo", "--keep", str(tmp_path / "demo")]) == 0
+    losses = re.findall(r"loss ([\d.]+) > ([\d.]+)", capsys.readouterr().out)
+    assert [float(last) < 0.7 * float(first) for first, last in losses] == [True] * 3
+    assert len(sp.open(tmp_path / "demo" / "latents")) == 58
+    tokens = sp.open(tmp_path / "demo" / "tokens")
+    assert "import" in tokens.tokenizer.decode(tokens[0]["input_ids"])
+    assert main(["demo", "--keep", str(tmp_path / "demo")]) == 1
+    assert "is not empty" in capsys.readouterr().err
