@@ -2,7 +2,7 @@
 
 use wide::u8x32;
 
-use crate::cache::padded;
+use crate::cpu::padded;
 use crate::error::{Result, as_text};
 
 const BOM: char = '\u{feff}';

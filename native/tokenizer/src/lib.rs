@@ -10,6 +10,7 @@ mod bpe;
 mod cache;
 mod chars;
 mod cleaning;
+mod cpu;
 mod error;
 mod frame;
 mod modern;

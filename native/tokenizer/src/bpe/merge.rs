@@ -2,20 +2,21 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::hint::select_unpredictable;
 
+use super::lanes::Lanes;
 use super::pairs::NO_MERGE;
-use super::table::MergeTable;
+use super::table::{MergeTable, NO_ID};
+use crate::cache::Miss;
 
-/// Up to this many symbols, a scan finds the next merge sooner than a heap does.
-const SHORT: usize = 64;
-/// Longer pieces are merged a window at a time, which keeps time linear and memory flat.
+/// Long pieces are merged a window at a time, which keeps time linear and memory flat.
 const WINDOW: usize = 4096;
 /// The tokens in the end of a window may still change, so they are merged again in the next.
 const OVERLAP: usize = WINDOW / 4;
 
 #[derive(Default)]
 pub struct Merger {
+    short: (Lanes<16>, Vec<u32>),
+    medium: (Lanes<64>, Vec<u32>),
     symbols: Vec<u32>,
     links: Vec<Link>,
     heap: BinaryHeap<Reverse<u64>>,
@@ -31,12 +32,39 @@ struct Link {
 }
 
 impl Merger {
-    /// Appends the ids of `bytes` to `out`.
-    #[inline]
-    pub fn merge(&mut self, table: &MergeTable, bytes: &[u8], out: &mut Vec<u32>) {
+    /// Sets the ids of each miss that has none yet.
+    pub fn merge_all(
+        &mut self,
+        table: &MergeTable,
+        text: &[u8],
+        misses: &mut [Miss],
+        out: &mut Vec<u32>,
+    ) {
+        self.short.1.clear();
+        self.medium.1.clear();
+        for (miss, index) in misses.iter_mut().zip(0..) {
+            let word = &text[miss.word.span()];
+            if !miss.ids.is_empty() {
+                continue;
+            } else if word.len() > 64 || table.drops_any(word) {
+                let first = out.len();
+                self.merge(table, word, out);
+                miss.ids = first..out.len();
+            } else if word.len() > 16 {
+                self.medium.1.push(index);
+            } else {
+                self.short.1.push(index);
+            }
+        }
+        (self.short.0).merge(table, text, (misses, &self.short.1), out);
+        (self.medium.0).merge(table, text, (misses, &self.medium.1), out);
+    }
+
+    fn merge(&mut self, table: &MergeTable, bytes: &[u8], out: &mut Vec<u32>) {
         let mut symbols = std::mem::take(&mut self.symbols);
         symbols.clear();
-        symbols.extend(bytes.iter().filter_map(|&b| table.byte_ids[usize::from(b)]));
+        let ids = bytes.iter().map(|&byte| table.byte_ids[usize::from(byte)]);
+        symbols.extend(ids.filter(|&id| id != NO_ID));
         if symbols.len() <= WINDOW {
             self.merge_whole(table, &symbols, out);
             self.symbols = symbols;
@@ -81,17 +109,7 @@ impl Merger {
         true
     }
 
-    #[inline]
     fn merge_whole(&mut self, table: &MergeTable, symbols: &[u32], out: &mut Vec<u32>) {
-        match symbols.len() {
-            0 | 1 => out.extend(symbols),
-            2..=16 => merge_by_scan::<16>(table, symbols, out),
-            17..=SHORT => merge_by_scan::<SHORT>(table, symbols, out),
-            _ => self.merge_by_heap(table, symbols, out),
-        }
-    }
-
-    fn merge_by_heap(&mut self, table: &MergeTable, symbols: &[u32], out: &mut Vec<u32>) {
         let Self { links, heap, .. } = self;
         links.clear();
         links.extend(symbols.iter().zip(0_u32..).map(|(&id, at)| Link {
@@ -133,44 +151,4 @@ impl Merger {
         let kept = std::iter::successors(links.first(), |link| links.get(link.next as usize));
         out.extend(kept.map(|link| link.id));
     }
-}
-
-/// For 2 to `N` symbols. A bit mask marks those that are left, so nothing has to move.
-#[inline]
-fn merge_by_scan<const N: usize>(table: &MergeTable, symbols: &[u32], out: &mut Vec<u32>) {
-    const NONE: u32 = NO_MERGE << 8;
-    let (mut ids, mut candidates) = ([0; N], [NONE; N]);
-    // What each candidate would make, read early so that the read overlaps with others.
-    let mut made = [0; N];
-    ids[..symbols.len()].copy_from_slice(symbols);
-    for (at, pair) in symbols.windows(2).enumerate() {
-        (candidates[at], made[at]) = candidate(table, pair[0], pair[1], at);
-    }
-    let mut alive = u64::MAX >> (64 - symbols.len());
-    let first = |bits: u64| bits.trailing_zeros() as usize % N;
-    while let Some(best @ ..NONE) = candidates[..symbols.len()].iter().copied().reduce(u32::min) {
-        let at = (best & 0xFF) as usize % N;
-        let gone = first(alive & !1 << at);
-        alive &= !(1 << gone);
-        (ids[at], candidates[gone]) = (made[at], NONE);
-
-        // At either end a neighbour is bogus and is overwritten, which is cheaper than a branch.
-        let (before, after) = (alive & !(u64::MAX << at), alive & !1 << at);
-        let previous = (before | 1).ilog2() as usize % N;
-        let with_next = candidate(table, ids[at], ids[first(after)], at);
-        (candidates[previous], made[previous]) = candidate(table, ids[previous], ids[at], previous);
-        (candidates[at], made[at]) = select_unpredictable(after == 0, (NONE, 0), with_next);
-    }
-    while alive != 0 {
-        out.push(ids[first(alive)]);
-        alive &= alive - 1;
-    }
-}
-
-/// The rank and position of a pair, so that the least is the leftmost of lowest rank, and its id.
-#[inline(always)]
-fn candidate(table: &MergeTable, left: u32, right: u32, at: usize) -> (u32, u32) {
-    let rank = table.pairs.rank(left, right);
-    let id = table.merged[(table.merged.len() - 1).min(rank as usize)];
-    (rank << 8 | at as u32, id)
 }

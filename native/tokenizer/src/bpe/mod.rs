@@ -1,6 +1,7 @@
 //! Our own engine for byte-level BPE, used only where a tokenizer matches it exactly.
 
 mod alphabet;
+mod lanes;
 mod merge;
 mod model;
 mod pairs;
@@ -15,8 +16,9 @@ use std::sync::Arc;
 use unicode_normalization_alignments::UnicodeNormalization;
 
 use crate::added::{Matcher, Segment};
-use crate::cache::Word;
+use crate::cache::{BATCH, Word};
 use crate::chars;
+use crate::cpu::at_full_speed;
 use crate::error::{Result, require};
 use crate::spec::{Spec, Vocab, kind};
 pub use model::{ByteModel, Scratch};
@@ -90,8 +92,16 @@ impl ByteBpe {
         out: &mut Vec<u32>,
     ) -> Result<()> {
         while !span.is_empty() {
-            span.start = self.pattern.split_some(text, &span, &mut scratch.words);
-            if scratch.words.len() >= 1024 {
+            let words = &mut scratch.words;
+            at_full_speed(
+                #[inline(always)]
+                || {
+                    while !span.is_empty() && words.len() < BATCH {
+                        span.start = self.pattern.split_some(text, &span, words);
+                    }
+                },
+            );
+            if words.len() >= BATCH {
                 self.model.flush(text, scratch, out)?;
             }
         }

@@ -1,16 +1,21 @@
 //! From words to ids.
 //!
-//! A word that is not in the cache is cut wherever no merge can reach across. The pieces recur
+//! A long word that is not in the cache is cut wherever no merge can reach across. The pieces recur
 //! far more often than whole runs of Chinese or Russian do, so they have a cache of their own.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::alphabet::char_of;
 use super::merge::Merger;
 use super::table::MergeTable;
-use crate::cache::{Word, WordCache};
+use crate::cache::{BATCH, Miss, SHORT, Word, WordCache};
+use crate::cpu::at_full_speed;
 use crate::error::{Result, require};
 use crate::spec::{Spec, Vocab};
+
+/// A piece takes some 30 bytes, so a longer word is merged as it is, in flat memory.
+const MOST_CUT: usize = 1 << 14;
 
 pub struct ByteModel {
     table: MergeTable,
@@ -23,8 +28,15 @@ pub struct Scratch {
     /// The words that wait to be encoded.
     pub words: Vec<Word>,
     word_cache: WordCache<{ 1 << 18 }>,
+    pieces: Pieces,
+}
+
+#[derive(Default)]
+struct Pieces {
     pieces: Vec<Word>,
-    piece_cache: WordCache<{ 1 << 16 }>,
+    /// For each word that was cut, its place among the misses and its pieces.
+    owners: Vec<(usize, Range<usize>)>,
+    cache: WordCache<{ 1 << 16 }>,
     merger: Merger,
 }
 
@@ -43,30 +55,59 @@ impl ByteModel {
     #[inline(never)]
     pub fn flush(&self, text: &str, scratch: &mut Scratch, out: &mut Vec<u32>) -> Result<()> {
         let text = text.as_bytes();
-        let Scratch {
-            words,
-            word_cache,
+        for words in scratch.words.chunks(2 * BATCH) {
+            scratch.word_cache.resolve(text, words, |misses, ids| {
+                self.compute(text, misses, &mut scratch.pieces, ids)
+            })?;
+            scratch.word_cache.emit(0..words.len(), out);
+        }
+        scratch.words.clear();
+        Ok(())
+    }
+
+    fn compute(
+        &self,
+        text: &[u8],
+        misses: &mut [Miss],
+        scratch: &mut Pieces,
+        out: &mut Vec<u32>,
+    ) -> Result<()> {
+        let Pieces {
             pieces,
-            piece_cache,
+            owners,
+            cache,
             merger,
         } = scratch;
-        word_cache.encode(text, words, out, |span, out| {
-            let word = &text[span.clone()];
+        pieces.clear();
+        owners.clear();
+        for (index, miss) in misses.iter_mut().enumerate() {
+            let word = &text[miss.word.span()];
             if let Some(id) = self.whole_word(word) {
+                miss.ids = out.len()..out.len() + 1;
                 out.push(id);
-                return Ok(());
+            } else if (SHORT + 1..=MOST_CUT).contains(&word.len()) {
+                // A run of three-byte characters is a phrase, not a word, and seldom recurs.
+                miss.is_worth_keeping = word[word.len() - 3] < 0xE3;
+                let first = pieces.len();
+                at_full_speed(
+                    #[inline(always)]
+                    || self.table.cut(text, miss.word.span(), pieces),
+                );
+                owners.push((index, first..pieces.len()));
             }
-            self.table.cut(text, span, pieces);
-            if pieces.len() == 1 {
-                merger.merge(&self.table, word, out);
-                return Ok(());
-            }
-            piece_cache.encode(text, pieces, out, |span, out| {
-                merger.merge(&self.table, &text[span], out);
+        }
+        if !pieces.is_empty() {
+            cache.resolve(text, pieces, |misses, ids| {
+                merger.merge_all(&self.table, text, misses, ids);
                 Ok(())
-            })
-        })?;
-        words.clear();
+            })?;
+        }
+        for (index, pieces) in owners.drain(..) {
+            let first = out.len();
+            cache.emit(pieces, out);
+            misses[index].ids = first..out.len();
+        }
+        merger.merge_all(&self.table, text, misses, out);
         Ok(())
     }
 

@@ -44,7 +44,7 @@ impl Pattern {
     }
 
     /// Queues one or more words from the start of `text[span]`. Returns where the next begins.
-    #[inline]
+    #[inline(always)]
     pub fn split_some(self, text: &str, span: &Range<usize>, words: &mut Vec<Word>) -> usize {
         let mut start = span.start;
         let mut ends = match self {
@@ -56,12 +56,18 @@ impl Pattern {
             words.push(Word::new(start..end));
             return end;
         }
-        words.extend((0..ends.count_ones()).map(|_| {
-            let end = span.start + ends.trailing_zeros() as usize;
-            ends &= ends - 1;
-            Word::new(std::mem::replace(&mut start, end)..end)
-        }));
-        start
+        // Rounds of a fixed size, with the excess dropped, keep the branches predictable.
+        let (count, last) = (ends.count_ones() as usize, ends.ilog2() as usize);
+        let total = words.len() + count;
+        while ends != 0 {
+            words.extend((0..16).map(|_| {
+                let end = span.start + ends.trailing_zeros() as usize;
+                ends &= ends.wrapping_sub(1);
+                Word::new(std::mem::replace(&mut start, end)..end)
+            }));
+        }
+        words.truncate(total);
+        span.start + last
     }
 
     /// The length in bytes of the first word of a non-empty text.

@@ -5,14 +5,14 @@ use std::ops::Range;
 use wide::u8x64;
 
 use super::pattern::{class_of, contraction_len};
-use crate::cache::padded;
 use crate::chars::{DIGIT, LETTER, NUMBER, SPACE};
+use crate::cpu::padded;
 
 /// Bit `i` says that a word ends `i` bytes into `text[span]`, which begins with a word.
 ///
 /// The pattern never looks back, so no state carries over. The result stops short of any end
 /// that this window cannot settle, and is zero if that is the first.
-#[inline]
+#[inline(always)]
 pub fn word_ends(text: &str, span: &Range<usize>, lone_digits: bool) -> u64 {
     let window = u8x64::from_array(padded(&text.as_bytes()[span.start..]));
     let inside = low_bits(span.len());
@@ -65,7 +65,7 @@ pub fn word_ends(text: &str, span: &Range<usize>, lone_digits: bool) -> u64 {
     (starts | text_end) & settled & !1
 }
 
-#[inline]
+#[inline(always)]
 fn low_bits(count: usize) -> u64 {
     match count {
         64.. => u64::MAX,

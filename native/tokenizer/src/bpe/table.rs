@@ -11,10 +11,16 @@ use crate::cache::Word;
 use crate::error::{Error, Result, require};
 use crate::spec::{Spec, Vocab};
 
+/// The id of a byte that is dropped.
+pub const NO_ID: u32 = u32::MAX;
+
 pub struct MergeTable {
-    pub byte_ids: [Option<u32>; 256],
+    pub byte_ids: [u32; 256],
+    drops_bytes: bool,
+    /// The rank of merging two bytes, by the first times 256 plus the second.
+    pub byte_ranks: Box<[u32; 1 << 16]>,
     pub pairs: PairRanks,
-    /// By rank, the id that the merge makes; then one spare entry.
+    /// By rank, the id that the merge makes.
     pub merged: Vec<u32>,
     /// By id, the length of the token in bytes.
     pub lengths: Vec<u32>,
@@ -72,6 +78,7 @@ impl MergeTable {
         });
         let in_utf8 = (0..0xC0).chain(0xC2..0xF5);
         let missing = Vec::from_iter(in_utf8.filter(|&byte| byte_ids[byte].is_none()));
+        let mut drops_bytes = false;
         if !missing.is_empty() {
             match stand_in(spec, vocab)? {
                 Some(unk) => {
@@ -85,6 +92,7 @@ impl MergeTable {
                 }
                 // A byte that is dropped lets its neighbours meet.
                 None => {
+                    drops_bytes = true;
                     for byte in missing {
                         joins[byte] = [true; 256];
                         joins.iter_mut().for_each(|row| row[byte] = true);
@@ -92,20 +100,30 @@ impl MergeTable {
                 }
             }
         }
-        merged.push(0);
+        let pairs = PairRanks::new(&pairs);
+        let byte_ranks = (0..1 << 16).map(|pair: usize| {
+            let ids = byte_ids[pair >> 8].zip(byte_ids[pair & 0xFF]);
+            ids.map_or(NO_MERGE, |(left, right)| pairs.rank(left, right))
+        });
         Ok(Self {
-            byte_ids,
-            pairs: PairRanks::new(&pairs),
+            byte_ids: byte_ids.map(|id| id.unwrap_or(NO_ID)),
+            drops_bytes,
+            byte_ranks: Vec::from_iter(byte_ranks).try_into().expect("one a pair"),
+            pairs,
             merged,
             lengths,
             joins,
         })
     }
 
-    /// Cuts a word into pieces that can be merged one by one, because no merge joins them.
     #[inline]
+    pub fn drops_any(&self, word: &[u8]) -> bool {
+        self.drops_bytes && word.iter().any(|&b| self.byte_ids[usize::from(b)] == NO_ID)
+    }
+
+    /// Cuts a word into pieces that can be merged one by one, because no merge joins them.
+    #[inline(always)]
     pub fn cut(&self, text: &[u8], word: Range<usize>, pieces: &mut Vec<Word>) {
-        pieces.clear();
         let mut start = word.start;
         for block in (word.start..word.end - 1).step_by(64) {
             let pairs = text[block..word.end.min(block + 65)].windows(2);

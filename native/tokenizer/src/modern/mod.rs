@@ -13,7 +13,7 @@ use tk_encode::pipeline::{
 
 use crate::added::{Matcher, Segment};
 use crate::bpe::{self, ByteModel};
-use crate::cache::{Word, WordCache};
+use crate::cache::{BATCH, Word, WordCache};
 use crate::chars;
 use crate::error::{Error, Result};
 use crate::spec::{Spec, Vocab, kind};
@@ -89,9 +89,18 @@ impl Modern {
     ) -> Result<()> {
         if self.by_word {
             split_at_whitespace(text.as_bytes(), &mut scratch.words);
-            return (scratch.cache).encode(text.as_bytes(), &scratch.words, out, |word, out| {
-                self.tokenize(&self.normalize(&text[word])?, 0, &mut scratch.steps, out)
-            });
+            for words in scratch.words.chunks(BATCH) {
+                (scratch.cache).resolve(text.as_bytes(), words, |misses, ids| {
+                    for miss in misses {
+                        let (first, word) = (ids.len(), self.normalize(&text[miss.word.span()])?);
+                        self.tokenize(&word, 0, &mut scratch.steps, ids)?;
+                        miss.ids = first..ids.len();
+                    }
+                    Ok(())
+                })?;
+                scratch.cache.emit(0..words.len(), out);
+            }
+            return Ok(());
         }
         let text = self.normalize(text)?;
         added.split(&text, parse_special, |segment| match segment {
