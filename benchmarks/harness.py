@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import operator
 import os
 import shutil
 import statistics
@@ -23,7 +24,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-WORK = Path(os.environ.get("SHARDPIPE_BENCH_DIR", Path(__file__).parent / "work"))
+WORK = Path(os.environ.get("SHARDPIPE_BENCH_DIR", Path(__file__).parent / "work")).absolute()
 OUTPUT = WORK / "output"
 """Contenders write here. It is removed before each run."""
 INPUTS = WORK / "inputs"
@@ -36,12 +37,17 @@ _measured: dict[str, float] = {}
 
 @dataclass(frozen=True)
 class Contender:
-    """`function(**case.arguments, **arguments)`. The first contender of a case is ours."""
+    """`function(**case.arguments, **arguments)`. The first contender of a case is ours.
+
+    One that is too slow to wait for may do only the first `share` of the work. Its rate is that
+    of the share, and its digest must be the start of the others'.
+    """
 
     name: str
     function: Callable[..., str]
     arguments: dict[str, Any] = field(default_factory=dict)
     python: str = sys.executable
+    share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -92,10 +98,22 @@ def timed() -> Iterator[None]:
     _measured.update(base_bytes=base, last_bytes=private_bytes())
 
 
+def _warm(path: Path) -> None:
+    """Bring an input into the page cache, so that no contender pays for the next one's reads."""
+    with open(os.devnull, "wb") as nowhere:
+        for each in filter(Path.is_file, [path, *path.rglob("*")]):
+            with open(each, "rb", buffering=0) as file:
+                while os.sendfile(nowhere.fileno(), file.fileno(), None, 2**30):
+                    pass
+
+
 def _run_once(case: Case, contender: Contender) -> dict[str, Any]:
     """Memory is sampled from out here, where it cannot take the contender's GIL."""
     shutil.rmtree(OUTPUT, ignore_errors=True)
     os.sync()
+    for argument in case.arguments.values():
+        if isinstance(argument, str) and os.path.isabs(argument):
+            _warm(Path(argument))
     call = json.dumps([contender.function.__name__, {**case.arguments, **contender.arguments}])
     command, samples = [contender.python, sys.argv[0], "--call", call], []
     with tempfile.TemporaryFile() as stdout, subprocess.Popen(command, stdout=stdout) as process:
@@ -116,16 +134,25 @@ def compare(case: Case, repeats: int) -> list[dict[str, Any]]:
     shutil.rmtree(OUTPUT, ignore_errors=True)
     rows = []
     for contender, runs in zip(case.contenders, zip(*rounds, strict=True), strict=True):
-        if any(run["digest"] != rounds[0][0]["digest"] for run in runs):
+        agrees = operator.eq if contender.share == 1 else str.startswith
+        if not all(agrees(rounds[0][0]["digest"], run["digest"]) for run in runs):
             sys.exit(
                 f"{case.name}: {contender.name} and {case.contenders[0].name} differ in output"
             )
         medians = {
             key: statistics.median(run[key] for run in runs) for key in runs[0].keys() - {"digest"}
         }
-        rate = case.amount / medians["seconds"]
+        rate = case.amount * contender.share / medians["seconds"]
         seconds = [run["seconds"] for run in runs]
-        rows.append({"name": contender.name, "rate": rate, "runs": seconds, **medians})
+        rows.append(
+            {
+                "name": contender.name,
+                "rate": rate,
+                "share": contender.share,
+                "runs": seconds,
+                **medians,
+            }
+        )
     return rows
 
 
@@ -156,6 +183,7 @@ def main(cases: Callable[[argparse.Namespace], Iterable[Case]]) -> None:
     parser.add_argument("--against", action="append", help="run only ours and such contenders")
     parser.add_argument("--scale", type=float, default=1.0, help="shrink or grow made inputs")
     parser.add_argument("--corpus", type=Path, help="a Parquet file with a text column")
+    parser.add_argument("--whole", action="store_true", help="slow scripts do all of their work")
     parser.add_argument("--prepare", action="store_true", help="only make inputs and install peers")
     parser.add_argument("--call", help=argparse.SUPPRESS)
     options = parser.parse_args()

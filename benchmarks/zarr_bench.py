@@ -26,6 +26,9 @@ ARRAYS = {  # 0.5 MB a row
 CHUNK_ROWS = 4
 MEMORY = 256 * 10**6
 READS = 4000
+DIGEST_ROWS = 20
+PLAIN_SHARES = {100: 0.1, 1: 0.5}
+"""By source chunk size. The plain script takes minutes, and the same time for each chunk."""
 
 
 def lz4(level: int) -> Any:
@@ -58,15 +61,17 @@ def make_group(rows: int, chunk_rows: int, arrays: dict[str, Any] = ARRAYS) -> s
 
 
 def digest_output() -> str:
+    """A digest for each run of rows, so that a part of the output can be checked too."""
     import zarr
 
-    hasher, group = xxhash.xxh3_64(), zarr.open_group(str(OUTPUT), mode="r")
-    for name in ARRAYS:
-        array = group[name]
-        hasher.update(repr((array.shape, array.chunks)).encode())
-        for start in range(0, array.shape[0], 100):
-            hasher.update(array[start : start + 100].tobytes())
-    return hasher.hexdigest()
+    group, digests = zarr.open_group(str(OUTPUT), mode="r"), []
+    arrays = [group[name] for name in ARRAYS]
+    for start in range(0, max(array.shape[0] for array in arrays), DIGEST_ROWS):
+        hasher = xxhash.xxh3_64(repr([(array.dtype, array.chunks) for array in arrays]).encode())
+        for array in arrays:
+            hasher.update(array[start : start + DIGEST_ROWS])
+        digests.append(hasher.hexdigest())
+    return " ".join(digests)
 
 
 def rechunk_ours(src: str, order: str, memory: int | str = "1GB") -> str:
@@ -78,17 +83,17 @@ def rechunk_ours(src: str, order: str, memory: int | str = "1GB") -> str:
     return digest_output()
 
 
-def rechunk_plain(src: str, order: str) -> str:
+def rechunk_plain(src: str, order: str, count: int) -> str:
     """Each output chunk gathers its rows from the source. It syncs nothing."""
     import zarr
 
-    rows = np.load(order)
+    rows = np.load(order)[:count]
     with timed():
         source, target = zarr.open_group(src, mode="r"), zarr.open_group(str(OUTPUT), mode="w")
         for name, array in source.arrays():
-            chunks = (CHUNK_ROWS, *array.shape[1:])
+            shape, chunks = (count, *array.shape[1:]), (CHUNK_ROWS, *array.shape[1:])
             copy = target.create_dataset(
-                name, shape=array.shape, chunks=chunks, dtype=array.dtype, compressor=lz4(1)
+                name, shape=shape, chunks=chunks, dtype=array.dtype, compressor=lz4(1)
             )
             for start in range(0, len(rows), CHUNK_ROWS):
                 wanted = rows[start : start + CHUNK_ROWS]
@@ -128,13 +133,13 @@ def rechunk_floor(src: str, order: str) -> str:
 
 
 def read_all(read: Callable[[list[int]], Any], chunks: int, batch: int = 8) -> str:
-    """Time the same random chunks for all, `batch` to a call, and digest them in a second pass."""
+    """Time the same random chunks for all, `batch` to a call, then digest a quarter of them."""
     wanted = np.random.default_rng(0).integers(0, chunks, READS).reshape(-1, batch).tolist()
     with timed():
         for numbers in wanted:
             read(numbers)
     hasher = xxhash.xxh3_64()
-    for numbers in wanted:
+    for numbers in wanted[::4]:
         for chunk in read(numbers):
             hasher.update(np.asarray(chunk).tobytes())
     return hasher.hexdigest()
@@ -152,18 +157,31 @@ def read_ours(path: str, chunks: int) -> str:
     return read_all(lambda numbers: [x["rgb"] for x in reader.__getitems__(numbers)], chunks)
 
 
+def on_two_threads(read: Callable[[int], Any], chunks: int) -> str:
+    def read_batch(numbers: list[int]) -> list[Any]:
+        second_half = helper.submit(lambda: list(map(read, numbers[len(numbers) // 2 :])))
+        return [*map(read, numbers[: len(numbers) // 2]), *second_half.result()]
+
+    with ThreadPoolExecutor(1) as helper:
+        return read_all(read_batch, chunks)
+
+
 def read_zarr(path: str, chunks: int) -> str:
+    """Two threads share a batch, so Blosc's own threads are off."""
+    import numcodecs
     import zarr
 
+    numcodecs.blosc.use_threads = False
     array = zarr.open_group(path, mode="r")["rgb"]
-    return read_all(lambda numbers: [array[rows_of(chunk)] for chunk in numbers], chunks)
+    return on_two_threads(lambda chunk: array[rows_of(chunk)], chunks)
 
 
-def read_tensorstore(path: str, chunks: int) -> str:
+def read_tensorstore(path: str, chunks: int, memmap: bool) -> str:
     """All reads of a batch are in flight at once, and so use both cores."""
     import tensorstore
 
     spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": f"{path}/rgb"}}
+    spec["context"] = {"file_io_mode": {"mode": "memmap" if memmap else "default"}}
     array = tensorstore.open(spec, read=True).result()
 
     def read(numbers: list[int]) -> list[Any]:
@@ -174,13 +192,14 @@ def read_tensorstore(path: str, chunks: int) -> str:
 
 
 def read_floor(path: str, chunks: int) -> str:
-    decode, files = lz4(1).decode, Path(path, "rgb")
+    import numcodecs
 
-    def read(numbers: list[int]) -> list[Any]:
-        encoded = ((files / f"{chunk}.0.0.0.0").read_bytes() for chunk in numbers)
-        return [np.frombuffer(decode(data), "u1") for data in encoded]
+    def read(chunk: int) -> Any:
+        with open(f"{path}/rgb/{chunk}.0.0.0.0", "rb", buffering=0) as file:
+            return np.frombuffer(decode(file.read()), "u1")
 
-    return read_all(read, chunks)
+    numcodecs.blosc.use_threads, decode = False, lz4(1).decode
+    return on_two_threads(read, chunks)
 
 
 def rechunk_case(name: str, rows: int, chunk_rows: int, contenders: list[Contender]) -> Case:
@@ -198,8 +217,11 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
     zarr2 = harness.peer_python("zarr2", "zarr==2.18.*", "numcodecs<0.16", "xxhash")
     floor = Contender("floor, all in memory", rechunk_floor)
     for chunk_rows in (100, 1):
-        if options.only in (name := f"rechunk --shuffle, source chunks of {chunk_rows}"):
-            plain = Contender("plain script, zarr 2.18", rechunk_plain, python=zarr2)
+        if options.only in (name := f"rechunk --shuffle, {chunk_rows}-row source chunks"):
+            share = 1 if options.whole else PLAIN_SHARES[chunk_rows]
+            part = {"count": max(round(rows * share / DIGEST_ROWS), 1) * DIGEST_ROWS}
+            share = part["count"] / rows
+            plain = Contender("plain script, zarr 2.18", rechunk_plain, part, zarr2, share)
             ours = Contender("shardpipe", rechunk_ours)
             yield rechunk_case(name, rows, chunk_rows, [ours, plain, floor])
 
@@ -213,7 +235,8 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
         tensorstore = harness.peer_python("tensorstore", "tensorstore", "xxhash")
         contenders = [
             Contender("shardpipe", read_ours),
-            Contender("tensorstore", read_tensorstore, python=tensorstore),
+            Contender("tensorstore", read_tensorstore, {"memmap": False}, tensorstore),
+            Contender("tensorstore, memmap", read_tensorstore, {"memmap": True}, tensorstore),
             Contender("zarr-python 3", read_zarr),
             Contender("zarr-python 2.18", read_zarr, python=zarr2),
             Contender("floor, direct decode", read_floor),
