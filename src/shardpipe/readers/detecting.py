@@ -42,7 +42,7 @@ def find_format(folder: Folder, split: str | None = None) -> str | None:
     refuse_unfinished(folder.address, is_readable=True)
     found = next((format for format in READERS if reader_class(format).detect(folder)), None)
     for part in begun_parts(folder):
-        refuse_unfinished(folder.location, part, is_readable=found is not None)
+        refuse_unfinished(folder.address, part, is_readable=found is not None)
     return found
 
 
