@@ -18,7 +18,11 @@ from numpy.typing import NDArray
 
 from shardpipe import limits
 from shardpipe.arguments import whole_number
-from shardpipe.errors import InputError
+from shardpipe.errors import InputError, StorageError
+from shardpipe.storage import remote
+from shardpipe.storage.cache import Cache
+from shardpipe.storage.remote_file import open_remote
+from shardpipe.storage.urls import Url, is_url
 
 _CHUNK_BYTES = 2**20
 _PAGE_BYTES = 2**12
@@ -95,6 +99,8 @@ def load_npz_rows(
         check_crc: read the whole member, since only then can the zip's checksum be checked.
     """
     limit = None if rows is None else whole_number("rows", rows, 0)
+    if isinstance(path, str) and is_url(path):
+        return _read_remote(Url(path), member, limit, check_crc)
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return _read_member(_PagedFile(descriptor), member, limit, check_crc)
@@ -105,6 +111,21 @@ def load_npz_rows(
         raise InputError(f"cannot read {member!r} of {os.fspath(path)}: {cause}") from None
     finally:
         os.close(descriptor)
+
+
+def _read_remote(url: Url, member: str, limit: int | None, check_crc: bool) -> NDArray[Any]:
+    if (stat := remote.stat(url)) is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(url))
+    file: Any = open_remote(url, stat, Cache())
+    file.size = stat.size
+    try:
+        with file:
+            return _read_member(file, member, limit, check_crc)
+    except (*_DAMAGE, ValueError, OverflowError) as error:
+        if isinstance(error.__context__, StorageError):  # `zipfile` took it for a bad file
+            raise error.__context__ from None
+        cause = str(error) or "it is cut short"
+        raise InputError(f"cannot read {member!r} of {url}: {cause}") from None
 
 
 def _read_member(file: Any, member: str, limit: int | None, check_crc: bool) -> NDArray[Any]:

@@ -18,6 +18,7 @@ from shardpipe.formats import lmdb as layout
 from shardpipe.formats.fields import DTYPES, Field, tensor_bytes
 from shardpipe.formats.manifest import MANIFEST_NAME, read_manifest
 from shardpipe.readers.base import Reader
+from shardpipe.readers.handles import Handles
 from shardpipe.readers.lmdb_fields import Overrides, Shapes, survey
 from shardpipe.storage.folder import Folder, LocalFolder, SingleFile
 from shardpipe.storage.locate import PathLike
@@ -27,6 +28,7 @@ _Wanted = tuple[layout.Store, list[int], list[int]]
 
 _NUMBERED_SHARD = re.compile(r"shard_(\d+)/data\.mdb")
 _HEAD_BYTES = 32
+_MOST_REMOTE_BLOCKS = 2**18
 
 
 class LMDBReader(Reader):
@@ -66,7 +68,7 @@ class LMDBReader(Reader):
             counts, stated = [shard.rows for shard in self.manifest.shards], {}
             for name in [] if self.folder.is_remote else self._files:
                 self._fetch(name)
-        self._edges = offsets_of(counts)
+        self._edges, self._kept_open = offsets_of(counts), Handles(len(counts))
         self._is_dealt = counts == [
             len(range(k, len(self), len(counts))) for k in range(len(counts))
         ]
@@ -111,11 +113,16 @@ class LMDBReader(Reader):
         return {name: given for name, given in vars(self._overrides).items() if given}
 
     def locality(self) -> Locality | None:
-        """Remote shards that follow each other are fetched a few at a time."""
-        if not self.folder.is_remote or self._is_dealt:
+        """Remote shards are fetched a few at a time."""
+        if not self.folder.is_remote:
             return None
-        edges = np.unique(self._edges)
-        return Locality(edges, edges)
+        edges, step = np.unique(self._edges), 1 + len(self) // _MOST_REMOTE_BLOCKS
+        return Locality(np.union1d(edges, np.arange(0, len(self), step)), edges, self._is_dealt)
+
+    def prefetch(self, indices: Indices) -> None:
+        if self.folder.is_remote:
+            shards, _ = self._places(indices)
+            self._prefetch(self._files[shard] for shard in dict.fromkeys(shards.tolist()))
 
     def take(self, indices: Indices) -> Columns | list[Any]:
         if not self.fields:
@@ -127,18 +134,30 @@ class LMDBReader(Reader):
                     _fill(columns[name], name, field, (store, rows, slots))
         return columns
 
-    def _locate(self, indices: Indices) -> Iterator[_Wanted]:
+    def _places(self, indices: Indices) -> tuple[Indices, Indices]:
+        """Each row's shard, and its number there."""
         if self._is_dealt:
             rows, shards = np.divmod(indices, len(self._files))
         else:
             shards = np.searchsorted(self._edges, indices, side="right") - 1
             rows = indices - self._edges[shards]
+        return shards, rows
+
+    def _locate(self, indices: Indices) -> Iterator[_Wanted]:
+        shards, rows = self._places(indices)
+        # In stored order dealt shards take turns, and one that was closed might be fetched again.
+        in_turns = self.folder.is_remote and self._is_dealt and bool((np.diff(indices) > 0).all())
         for shard in dict.fromkeys(shards.tolist()):
             slots = (shards == shard).nonzero()[0]
-            yield self._store(shard), rows[slots].tolist(), slots.tolist()
+            yield self._store(shard, stays_open=in_turns), rows[slots].tolist(), slots.tolist()
 
-    def _store(self, shard: int) -> layout.Store:
-        return self._handles.get(shard, lambda: self._open(shard))
+    def _store(self, shard: int, *, stays_open: bool = False) -> layout.Store:
+        handles = self._kept_open if stays_open else self._handles
+        return handles.get(shard, lambda: self._open(shard))
+
+    def close(self) -> None:
+        super().close()
+        self._kept_open.clear()
 
     def _open(self, shard: int) -> layout.Store:
         name = self._files[shard]

@@ -54,7 +54,7 @@ class ZarrReader(Reader):
         super().__init__(path)
         self._chunks, self._drop_last = chunks, drop_last
         manifest = self.manifest
-        files = ChunkFiles(self.folder, manifest)
+        self._files = files = ChunkFiles(self.folder, manifest)
         if manifest is not None:
             copied = manifest.settings.get("copied", [])
             if not isinstance(copied, list) or not all(isinstance(x, str) for x in copied):
@@ -167,6 +167,11 @@ class ZarrReader(Reader):
         if self._chunks or self.chunk_size == 1:
             return None
         return Locality(np.append(np.arange(0, self.rows, self.chunk_size), self.rows))
+
+    def prefetch(self, indices: Indices) -> None:
+        if self.folder.is_remote:
+            rows = indices * self.chunk_size if self._chunks else indices
+            self._files.prefetch(x for array in self.row_arrays.values() for x in array.chunks(rows))
 
     def identity(self) -> dict[str, str]:
         data = self._checksums or describe_files(self.folder, self.hierarchy.arrays, times=False)

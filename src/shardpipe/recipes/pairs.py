@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import shardpipe as sp
 from shardpipe.engine.fingerprint import digest
 from shardpipe.recipes.pairs_cells import clip_id, metadata_entries
-from shardpipe.recipes.pairs_clips import LoadClips, Pair
+from shardpipe.recipes.pairs_clips import LoadClips, Pair, clip_path
 from shardpipe.recipes.pairs_settings import PairSettings
 from shardpipe.recipes.pairs_table import Row, file_version, open_table, read_rows
-from shardpipe.storage.locate import PathLike
+from shardpipe.storage import remote
+from shardpipe.storage.locate import PathLike, open_folder
+from shardpipe.storage.urls import path_or_url
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -39,11 +41,16 @@ def pairs(
     """
     settings = settings or PairSettings()
     sink = sp.MemmapSink(out_dir, split, overwrite=overwrite)
-    clips = os.path.abspath(os.path.expanduser(npz_dir))
-    if not os.path.isdir(clips):
-        raise sp.NoInputError(f"there is no folder {os.fspath(npz_dir)}. Name that of the clips.")
+    folder = open_folder(npz_dir := path_or_url(npz_dir))
+    clips = folder.address
+    if isinstance(clips, sp.Url):
+        is_folder = clips.is_web or bool(folder.names())  # a web server need not list it
+    else:
+        is_folder = os.path.isdir(clips)
+    if not is_folder:
+        raise sp.NoInputError(f"there is no folder {npz_dir}. Name that of the clips.")
     options["allow_empty"] = False
-    source = PairTable(open_table(os.fspath(table), settings), clips, settings)
+    source = PairTable(open_table(path_or_url(table), settings), clips, settings)
     return sp.from_source(source).through(LoadClips(clips, settings)).write(sink, **options)
 
 
@@ -97,9 +104,17 @@ class PairTable(sp.Source):
         suffixes = self._settings.semantic_suffix, self._settings.vae_suffix
         ids = (clip for pair in self._pairs if isinstance(pair, Pair) for clip in pair.ids)
         version = ""
-        for clip, suffix in ((clip, suffix) for clip in ids for suffix in suffixes):
-            version = digest(version + file_version(f"{self._clips}/{clip}{suffix}"))
-        return {**(self._table.inputs() or {}), self._clips: f"#{version}"}
+        for found in _versions(self._clips, (clip + x for clip in ids for x in suffixes)):
+            version = digest(version + found)
+        return {**(self._table.inputs() or {}), str(self._clips): f"#{version}"}
 
     def paths(self) -> Sequence[str]:
         return [*self._table.paths(), self._clips]
+
+
+def _versions(folder: str, names: Iterable[str]) -> Iterator[str]:
+    if not isinstance(folder, sp.Url):
+        return (file_version(clip_path(folder, name)) for name in names)
+    if folder.is_web:
+        return map(repr, remote.each(remote.stat, map(folder.child, names)))
+    return map(repr, map(remote.walk(folder).get, names))

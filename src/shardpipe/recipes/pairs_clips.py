@@ -58,10 +58,10 @@ class LoadClips(sp.RecordStage):
             yield sp.Block(rows, sp.Origins.concat(origins))
 
     def _row(self, pair: Pair, clip: str, role: str) -> dict[str, Any]:
-        stem, settings = os.path.join(self.folder, clip), self.settings
+        folder, settings = self.folder, self.settings
         return {
-            "semantic": self._semantic(stem + settings.semantic_suffix),
-            "vae": self._vae(stem + settings.vae_suffix),
+            "semantic": self._semantic(clip_path(folder, clip + settings.semantic_suffix)),
+            "vae": self._vae(clip_path(folder, clip + settings.vae_suffix)),
             "text": pair.text or "",
             "tags": "" if pair.tags is None else pair.tags,
             "n_vae_tokens": int(settings.frames),
@@ -104,6 +104,10 @@ class LoadClips(sp.RecordStage):
             return checked_cast(array, dtype, finite=True)
         except sp.Reject as reject:
             raise sp.Reject(reject.reason, f"{path}: {reject.detail}") from None
+
+
+def clip_path(folder: str, name: str) -> str:
+    return folder.child(name) if isinstance(folder, sp.Url) else os.path.join(folder, name)
 
 
 def _shape(array: NDArray[Any]) -> str:

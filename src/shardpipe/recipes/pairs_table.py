@@ -11,8 +11,11 @@ import shardpipe as sp
 from shardpipe.columns import column_values
 from shardpipe.engine.identity import sources_of
 from shardpipe.recipes.pairs_settings import PairSettings
+from shardpipe.storage.inputs import find_inputs
+from shardpipe.storage.urls import is_url
 
 _PICKLE = re.compile(r"\.(pkl|pickle)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
+_COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstd", "zip": "zip"}
 _SPACING = re.compile(r"[\s_-]")
 
 
@@ -29,19 +32,21 @@ class _Pickle(sp.Source):
     """A pandas pickle. Naming one is the user's consent to unpickle it."""
 
     def __init__(self, path: str) -> None:
-        self._path = os.path.abspath(os.path.expanduser(path))
-        if not os.path.isfile(self._path):
+        if not is_url(path) and not os.path.isfile(os.path.expanduser(path)):
             raise sp.NoInputError(f"there is no file {path}")
+        self._file = find_inputs(path).files[0]
 
     def splits(self) -> Sequence[str]:
-        return [self._path]
+        return [self._file.name]
 
     def load(self, piece: str, context: sp.StageContext) -> sp.Block:
         import pandas as pd
 
+        compression = _COMPRESSIONS.get(piece.rpartition(".")[2].lower())
         try:
-            frame = pd.read_pickle(piece)
-        except MemoryError:
+            with self._file.open() as file:
+                frame = pd.read_pickle(file, compression=compression)
+        except (MemoryError, sp.StorageError):
             raise
         except Exception as error:  # unpickling can raise anything
             raise sp.InputError(
@@ -54,10 +59,10 @@ class _Pickle(sp.Source):
         return sp.Block(columns, sp.Origins.at(sp.Place(piece), range(len(frame))))
 
     def inputs(self) -> dict[str, str]:
-        return {self._path: file_version(self._path)}
+        return {self._file.name: self._file.version()}
 
     def paths(self) -> Sequence[str]:
-        return [self._path]
+        return [self._file.name]
 
 
 def file_version(path: str) -> str:

@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,14 @@ class ChunkFiles:
 
     def read_chunk(self, array: str, key: str, chunk: int) -> Any:
         """A chunk of whole rows. Only in another tool's array may it be missing, and so None."""
+        if (expected := self._expected(array, chunk)) is None:
+            return self.read(f"{array}/{key}")
+        return self._read_checked(f"{array}/{key}", expected)
+
+    def prefetch(self, chunks: Iterable[tuple[str, str, int]]) -> None:
+        self.folder.prefetch((f"{x}/{key}", self._expected(x, chunk)) for x, key, chunk in chunks)
+
+    def _expected(self, array: str, chunk: int) -> FileSum | None:
         if self._tables is None and self._manifest_name:
             manifest = read_manifest(self.folder, self._manifest_name)
             if manifest is None:
@@ -51,9 +60,9 @@ class ChunkFiles:
             self._tables = _tables_of(manifest)
         table = (self._tables or {}).get(array)
         if table is None or chunk >= len(table):
-            return self.read(f"{array}/{key}")
+            return None
         size, digest = table[chunk].tolist()
-        return self._read_checked(f"{array}/{key}", {"size": size, "xxh3": f"{digest:016x}"})
+        return {"size": size, "xxh3": f"{digest:016x}"}
 
     def read(self, name: str, expected: FileSum | None = None) -> Any:
         """A file's bytes, or None if it is missing. A large one is mapped, to take no memory."""
@@ -64,6 +73,8 @@ class ChunkFiles:
             path = self.folder.fetch(name, expected if self.folder.is_remote else None)
             descriptor = os.open(path, os.O_RDONLY)
         except FileNotFoundError:
+            if self.folder.is_remote:  # it was there just now
+                raise
             return None
         try:
             size = os.fstat(descriptor).st_size

@@ -136,6 +136,12 @@ class StoredArray:
             rows[slots] = self._slab(int(numbers[slots[0]]), len(slots))[within[slots]]
         return rows
 
+    def chunks(self, indices: Indices) -> Iterator[tuple[str, str, int]]:
+        """The path, key and number of each chunk of whole rows that holds some of these."""
+        if self._codec is not None and self.cells.row_bytes:
+            for number in np.unique(indices // self.slab_rows).tolist():
+                yield self.path, self._codec.key(number), number
+
     def slabs(self) -> Iterator[NDArray[Any]]:
         return map(self._decode, range(-(-len(self) // self.slab_rows)))
 
