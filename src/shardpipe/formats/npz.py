@@ -121,7 +121,9 @@ def _read_remote(url: Url, member: str, limit: int | None, check_crc: bool) -> N
     try:
         with file:
             return _read_member(file, member, limit, check_crc)
-    except (*_DAMAGE, ValueError, OverflowError) as error:
+    except (*_DAMAGE, ValueError, OverflowError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:
+            raise
         if isinstance(error.__context__, StorageError):  # `zipfile` took it for a bad file
             raise error.__context__ from None
         cause = str(error) or "it is cut short"
