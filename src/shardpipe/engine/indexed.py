@@ -114,11 +114,14 @@ class IndexedNode(Node):
     def run(self, context: Context, state: State) -> Steps:
         base, steps_done = (state["base"], state["steps"]) if state else (0, 0)
         batches = self.batches_of(context.share, context.tail, base)
-        stages = (self.before, self.batching, self.after)
-        job = IndexedJob(self.stream.rows, Stream.name, *stages, context.epoch, self._block_steps())
-        yield from context.runner.map(job, self._tasks(context, batches, steps_done, base))
+        tasks = self._prefetching(context, batches, steps_done, base)
+        yield from context.runner.map(self.job(context.epoch), tasks)
         if context.share.stride.reports and not (state and state.get("ended")):
-            yield from self._drop_last(context, {"base": base, "steps": len(batches)})
+            yield from self.dropped_tail(context, {"base": base, "steps": len(batches)})
+
+    def job(self, epoch: int) -> IndexedJob:
+        stages = (self.before, self.batching, self.after)
+        return IndexedJob(self.stream.rows, Stream.name, *stages, epoch, self._block_steps())
 
     def _block_steps(self) -> int:
         most_rows = _MAPPED_BLOCK_ROWS if self.has_maps else _MAX_BLOCK_ROWS
@@ -134,23 +137,25 @@ class IndexedNode(Node):
         window = max(1, stream.window_bytes // max(stream.rows.row_bytes, 1) // self.batch_size)
         return WindowOrder(locality, window * self.batch_size, seed), window
 
-    def _tasks(
+    def tasks(
+        self, epoch: int, batches: range, steps_done: int = 0, base: int = 0
+    ) -> Iterator[IndexedTask]:
+        order, window = self._order(epoch)
+        size, rows = self.batch_size, len(self.stream.rows)
+        for step, run in self._runs(batches, steps_done, window):
+            firsts = np.arange(run.start, run.stop, run.step) * size
+            positions = (firsts[:, None] + np.arange(size)).reshape(-1)
+            yield IndexedTask(order.at(positions[positions < rows]), step, base)
+
+    def _prefetching(
         self, context: Context, batches: range, steps_done: int, base: int
     ) -> Generator[IndexedTask, None, None]:
-        order, window = self._order(context.epoch)
-        size, rows = self.batch_size, self.stream.rows
-
-        def tasks() -> Iterator[IndexedTask]:
-            for step, run in self._runs(batches, steps_done, window):
-                firsts = np.arange(run.start, run.stop, run.step) * size
-                positions = (firsts[:, None] + np.arange(size)).reshape(-1)
-                yield IndexedTask(order.at(positions[positions < len(rows)]), step, base)
-
-        for task, following in itertools.pairwise(itertools.chain(tasks(), [None])):
+        tasks = self.tasks(context.epoch, batches, steps_done, base)
+        for task, following in itertools.pairwise(itertools.chain(tasks, [None])):
             if task is not None:
                 context.runner.progress[context.address] = task.first_step / len(batches)
                 if following is not None:
-                    rows.prefetch(following.indices)
+                    self.stream.rows.prefetch(following.indices)
                 yield task
 
     def _runs(self, batches: range, step: int, window: int | None) -> Iterator[tuple[int, range]]:
@@ -163,7 +168,7 @@ class IndexedNode(Node):
             yield step, run
             step += len(run)
 
-    def _drop_last(self, context: Context, state: dict[str, Any]) -> Steps:
+    def dropped_tail(self, context: Context, state: dict[str, Any]) -> Steps:
         rows = self.stream.rows
         positions = np.arange(self.length() * self.batch_size, len(rows))
         if self.batching and len(positions):

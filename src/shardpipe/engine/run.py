@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
+from shardpipe.engine.cluster.fill import fill_on_cluster
+from shardpipe.engine.cluster.graph import refuse_unfit
+from shardpipe.engine.cluster.ray_tasks import connected
 from shardpipe.engine.conversion import convert, fill_locally
 from shardpipe.engine.node import Node
 from shardpipe.engine.options import RunSettings
@@ -14,4 +19,9 @@ from shardpipe.errors import UsageError
 def write(graph: Node, epoch: int, sink: Sink, settings: RunSettings) -> Report:
     if not isinstance(sink, Sink):
         raise UsageError(f"write() takes a sink, such as sp.LMDBSink(path), not {sink!r}")
-    return convert(graph, epoch, workspace_for(sink, settings.command), settings, fill_locally)
+    workspace = workspace_for(sink, settings.command)
+    if settings.engine != "ray":
+        return convert(graph, epoch, workspace, settings, fill_locally)
+    refuse_unfit(graph)
+    with connected() as tasks:
+        return convert(graph, epoch, workspace, settings, partial(fill_on_cluster, tasks))

@@ -1,0 +1,44 @@
+"""Fills a conversion's output on a cluster."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from shardpipe.engine.cluster import naming
+from shardpipe.engine.cluster.driver import Driver
+from shardpipe.engine.cluster.graph import staged_steps
+from shardpipe.engine.cluster.passes import Entries, JobFailed
+from shardpipe.engine.cluster.ray_tasks import RayTasks
+from shardpipe.engine.cluster.shards import write_shards
+from shardpipe.engine.cluster.staged import Staged
+from shardpipe.engine.cluster.steps import StagedSteps, Tail
+from shardpipe.engine.conversion import Conversion
+from shardpipe.engine.node import Context, Runner
+
+
+def fill_on_cluster(tasks: RayTasks, conversion: Conversion) -> None:
+    with contextlib.closing(Driver(conversion, tasks)) as driver:
+        context = Context(Runner(), conversion.epoch)
+        steps = staged_steps(driver, conversion.graph, context, Tail(conversion.epoch))
+        try:
+            write_shards(driver, _counted(driver, steps))
+        except JobFailed as error:
+            error.failure.throw()
+        driver.commit(complete=True)
+
+
+def _counted(driver: Driver, steps: StagedSteps) -> Iterator[Staged]:
+    """All blocks. Their steps join the report, unless an earlier run has put them there."""
+    earlier = driver.counted_steps
+
+    def entries() -> Entries:
+        for number, step in enumerate(steps):
+            is_new = number >= earlier
+            yield (step, is_new), (is_new and naming.unspelled(step.tally)) or None
+
+    for (step, is_new), spelled in driver.run(naming.spell, entries()):
+        if is_new:
+            driver.count(naming.with_spelled(step.tally, spelled), step.rows)
+        if step.block is not None:
+            yield step.block

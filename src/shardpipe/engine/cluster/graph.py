@@ -1,0 +1,110 @@
+"""Turns each node of a graph into passes, or refuses it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from shardpipe.engine.cluster.driver import Driver
+from shardpipe.engine.cluster.passes import Entries
+from shardpipe.engine.cluster.permuting import permuted
+from shardpipe.engine.cluster.sources import from_reader, from_splits
+from shardpipe.engine.cluster.staged import Bench, Staged
+from shardpipe.engine.cluster.steps import StagedStep, StagedSteps, Tail
+from shardpipe.engine.cluster.verdicts import judged
+from shardpipe.engine.cluster.windows import drained
+from shardpipe.engine.combining import ConcatNode
+from shardpipe.engine.fused import ChainNode, SourceNode
+from shardpipe.engine.global_node import GlobalNode
+from shardpipe.engine.indexed import IndexedNode
+from shardpipe.engine.node import Context, Node
+from shardpipe.engine.permute import PermuteNode
+from shardpipe.engine.spill import held_bytes
+from shardpipe.engine.stage import WindowStage
+from shardpipe.engine.window import WindowNode
+from shardpipe.errors import UsageError
+
+_NODES = (SourceNode, IndexedNode, ChainNode, WindowNode, GlobalNode, PermuteNode, ConcatNode)
+
+
+def refuse_unfit(graph: Node) -> None:
+    for node in graph.walk():
+        for label, reason in _obstacles(node):
+            raise UsageError(
+                f"{label} cannot run on Ray: {reason}. Leave it out, or use another engine."
+            )
+
+
+def _obstacles(node: Node) -> Iterator[tuple[str, str]]:
+    name = node.parts()[0][0]
+    if not isinstance(node, _NODES):
+        yield name, "it needs the records of its inputs in one process"
+    elif isinstance(node, WindowNode) and type(node.stage).foresee is WindowStage.foresee:
+        yield name, "it defines no foresee(), so its windows cannot be planned without the records"
+    elif isinstance(node, GlobalNode) and node.stage.limit and not _limits_source(node):
+        for source in (x.source for x in node.walk() if isinstance(x, SourceNode)):
+            if not source.seekable and source.inputs() is None and len(source.splits()) == 1:
+                yield name, f"one task would read all of {source.name} first, and it may never end"
+    for label, part in node.parts():
+        if reason := getattr(part, "cluster_obstacle", ""):
+            yield label, reason
+
+
+def _limits_source(node: GlobalNode) -> bool:
+    return isinstance(node.upstream, SourceNode) and not node.stage.keyed
+
+
+def staged_steps(driver: Driver, node: Node, context: Context, tail: Tail) -> StagedSteps:
+    """The steps of a node that was not refused, each finished by `tail`."""
+    bare = Tail(context.epoch)
+    if isinstance(node, SourceNode):
+        return from_splits(driver, node, context, tail)
+    if isinstance(node, IndexedNode):
+        return from_reader(driver, node, context, tail)
+    if isinstance(node, ChainNode):
+        return staged_steps(driver, node.upstream, context, replace(tail, chain=node.chain))
+    if isinstance(node, WindowNode):
+        seed = context.split_seed if node.stage.split_seed is None else node.stage.split_seed
+        measuring = replace(bare, window=(node.stage_label, node.stage))
+        steps = staged_steps(driver, node.upstream, context.for_input(split_seed=seed), measuring)
+        return drained(driver, node, steps, context.address, tail)
+    whole = context.for_input(split_seed=None)
+    if isinstance(node, PermuteNode):
+        # Its blocks are cut by the size of its input, which only a worker can weigh.
+        steps = staged_steps(driver, node.upstream, whole, replace(bare, weighs=True))
+        return permuted(driver, node, steps, context.address, tail)
+    if isinstance(node, GlobalNode):
+        if isinstance(node.upstream, SourceNode) and _limits_source(node):
+            steps = from_splits(driver, node.upstream, whole, bare, node.stage.limit)
+        else:
+            steps = staged_steps(driver, node.keyed_upstream, whole, bare)
+        kept = judged(node, steps)
+        return _finished(driver, kept, context.address, tail) if tail.has_work else kept
+    return _one_after_another(driver, node, context, tail)
+
+
+def _one_after_another(driver: Driver, node: Node, context: Context, tail: Tail) -> StagedSteps:
+    for number, each in enumerate(node.inputs):
+        if isinstance(each, ChainNode) and tail.chain.stages:
+            steps = staged_steps(driver, each, context.for_input(number), Tail(context.epoch))
+            yield from _finished(driver, steps, f"{context.address}+{number}", tail)
+        else:
+            yield from staged_steps(driver, each, context.for_input(number), tail)
+
+
+@dataclass(frozen=True)
+class _BlockJob:
+    tail: Tail
+
+    def __call__(self, staged: Staged, bench: Bench) -> Iterator[StagedStep]:
+        block = bench.load(staged)
+        return self.tail.steps(block, (), bench, replace(staged, nbytes=held_bytes(block)))
+
+
+def _finished(driver: Driver, steps: StagedSteps, address: str, tail: Tail) -> StagedSteps:
+    def entries() -> Entries:
+        with contextlib.closing(steps):
+            yield from ((step.tally, step.block) for step in steps)
+
+    return tail.joined(driver.run(_BlockJob(tail), entries(), log=address))

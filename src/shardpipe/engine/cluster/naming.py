@@ -1,0 +1,60 @@
+"""Has workers spell out the origins of rejects that the driver cannot, or not without reading."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from shardpipe.engine.cluster.staged import Bench, Extent, Staged
+from shardpipe.engine.origins import Origin, Origins, Place
+from shardpipe.engine.tally import Tally
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StagedPlace(Place):
+    """Its rows are those of a staged block, whose true origins are stored with it."""
+
+    extent: Extent
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SpelledPlace(Place):
+    origins: tuple[Origin, ...]
+
+    def origin(self, row: int) -> Origin:
+        return self.origins[row]
+
+
+def staged_origins(staged: Staged) -> Origins:
+    return Origins.at(_StagedPlace(staged.origins.file, extent=staged.origins), staged.rows)
+
+
+def _is_plain(origins: Origins) -> bool:
+    # Any other place may be costly, as a line number is, for which the file is read.
+    return all(type(place) is Place for place in origins.places)
+
+
+def unspelled(tally: Tally) -> list[Origins]:
+    return [x.origins for count in tally for x in count.dropped if not _is_plain(x.origins)]
+
+
+def spell(wanted: Sequence[Origins], bench: Bench) -> list[Origins]:
+    """The job for what `unspelled` gives."""
+    return [_spelled(origins, bench) for origins in wanted]
+
+
+def _spelled(origins: Origins, bench: Bench) -> Origins:
+    if isinstance(place := origins.places[0], _StagedPlace):
+        origins = bench.load_origins(place.extent).take(origins.rows)
+    if _is_plain(origins):
+        return origins
+    return Origins.at(_SpelledPlace("", origins=tuple(origins)), range(len(origins)))
+
+
+def with_spelled(tally: Tally, spelled: Sequence[Origins]) -> Tally:
+    rest = iter(spelled)
+    for count in tally if spelled else ():
+        count.dropped = [
+            x if _is_plain(x.origins) else replace(x, origins=next(rest)) for x in count.dropped
+        ]
+    return tally

@@ -1,0 +1,85 @@
+"""A step of the graph as the driver sees it, and how a worker makes one of a real step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from shardpipe.engine.block import EMPTY, Block
+from shardpipe.engine.chain import Chain
+from shardpipe.engine.cluster.passes import Results
+from shardpipe.engine.cluster.staged import Bench, Staged
+from shardpipe.engine.stage import StageContext, WindowStage
+from shardpipe.engine.tally import Tally
+from shardpipe.engine.verdict import KeyedBlock, Keying
+
+
+class StagedStep(NamedTuple):
+    """The steps are those of a local run, one for one, so reports and rejects are the same."""
+
+    block: Staged | None
+    tally: Tally
+    measures: Any = None
+    """For each record, what the next node decides by: its key, or what a window measures."""
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.block is None else len(self.block)
+
+
+StagedSteps: TypeAlias = Generator[StagedStep, None, None]
+
+
+@dataclass(frozen=True)
+class Tail:
+    """How a pass ends: the per-record stages that follow, and the window that they feed."""
+
+    epoch: int
+    chain: Chain = Chain()  # noqa: RUF009
+    window: tuple[str, WindowStage] | None = None
+    weighs: bool = False
+    """The next node needs the exact size of each block."""
+
+    @property
+    def has_work(self) -> bool:
+        measures = self.window and type(self.window[1]).measure is not WindowStage.measure
+        return bool(self.chain.stages or measures or self.weighs)
+
+    def steps(
+        self, block: Block, tally: Tally, bench: Bench, staged: Staged | None = None
+    ) -> Iterator[StagedStep]:
+        """Finish a step on a worker. `staged` says that its block is stored already."""
+        is_unchanged = all(isinstance(stage, Keying) for _, stage in self.chain.stages)
+        for output, counts in self.chain.run(block, self.epoch, tally):
+            if not len(output):
+                yield StagedStep(None, counts)
+            elif staged is not None and is_unchanged:
+                yield StagedStep(staged, counts, self._measure(output))
+            else:
+                yield StagedStep(bench.store(output), counts, self._measure(output))
+
+    def _measure(self, block: Block) -> Any:
+        if self.window is None:
+            return block.keys if isinstance(block, KeyedBlock) else None
+        label, stage = self.window
+        with StageContext(label, stage.kind, self.epoch).blaming(block.origins):
+            return stage.measure(block)
+
+    def idle(self, tally: Tally) -> StagedStep:
+        """A step without records, for which no stage runs and so no worker is needed."""
+        ((_, counts),) = self.chain.run(EMPTY, self.epoch, tally)
+        return StagedStep(None, counts)
+
+    def joined(self, results: Results) -> StagedSteps:
+        """The steps of a pass whose tags are the tallies that came with its items."""
+        with contextlib.closing(results):
+            for tally, steps in results:
+                yield from _led_by(tally, steps) if steps else [self.idle(tally)]
+
+
+def _led_by(tally: Tally, steps: Iterable[StagedStep]) -> Iterator[StagedStep]:
+    for step in steps:
+        yield step._replace(tally=(*tally, *step.tally)) if tally else step
+        tally = ()

@@ -1,0 +1,39 @@
+"""Dedup and take on the driver, which sees each record's key and nothing else of it."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+from shardpipe import _native
+from shardpipe.engine.cluster.naming import staged_origins
+from shardpipe.engine.cluster.staged import Staged
+from shardpipe.engine.cluster.steps import StagedStep, StagedSteps
+from shardpipe.engine.global_node import GlobalNode
+from shardpipe.engine.tally import Count, Dropped
+from shardpipe.engine.verdict import Keying
+
+
+def judged(node: GlobalNode, steps: StagedSteps) -> StagedSteps:
+    seen, room = _native.KeySet(), node.stage.limit
+    with contextlib.closing(steps):
+        while room != 0 and (step := next(steps, None)) is not None:
+            count = Count(node.stage_label, node.stage.kind, rows_in=step.rows)
+            if (block := step.block) is not None:
+                if node.stage.keyed:
+                    is_new = seen.insert(np.ascontiguousarray(step.measures).reshape(-1))
+                    _drop(count, block.take(np.flatnonzero(~is_new)), "duplicate")
+                    block = block.take(np.flatnonzero(is_new))
+                if room is not None:
+                    _drop(count, block.slice(room, len(block)), "past_limit")
+                    block = block.slice(0, room)
+                    room -= len(block)
+                count.rows_out = len(block)
+            tally = (earlier for earlier in step.tally if earlier.kind != Keying.kind)
+            yield StagedStep(block or None, (*tally, count))
+
+
+def _drop(count: Count, rows: Staged, reason: str) -> None:
+    if len(rows):
+        count.dropped.append(Dropped(staged_origins(rows), reason, bad=False))

@@ -1,0 +1,75 @@
+"""What a task does on a worker: run a job on each of its items."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import cloudpickle
+
+from shardpipe.engine.cluster.staged import Bench
+from shardpipe.engine.cluster.staging import Staging
+from shardpipe.engine.threads import reading_inside_engine
+from shardpipe.engine.transport import Failure
+from shardpipe.errors import ShardpipeWarning
+
+Job: TypeAlias = Callable[[Any, Bench], Iterable[Any]]
+"""Gives the results for one item. They go to the driver, so they must hold no records."""
+
+_KEPT_ASSIGNMENTS = 8
+
+
+class Assignment(NamedTuple):
+    """What all tasks of one pass share. It is sent, and unpickled, once for each worker."""
+
+    job: Job
+    staging: Staging
+    directory: str
+
+
+class Reply(NamedTuple):
+    results: list[list[Any]]
+    """For each item that was begun. After a `failure`, the last is cut short."""
+    failure: Failure | None
+    warnings: list[str]
+    seconds: float
+
+
+_assignments: dict[str, Assignment] = {}
+
+
+def run_task(name: str, assignment: Any, items: bytes) -> bytes:
+    results: list[list[Any]] = []
+    failure = None
+    with warnings.catch_warnings(record=True) as caught, reading_inside_engine():
+        warnings.simplefilter("default", ShardpipeWarning)
+        job, staging, _ = _assignment(name, assignment)
+        started = time.monotonic()
+        with contextlib.closing(Bench(staging)) as bench:
+            for item in pickle.loads(items):
+                results.append([])
+                try:
+                    for result in job(item, bench):
+                        results[-1].append(result)
+                except Exception as error:
+                    # The driver raises it in its turn, which may never come after a `take`.
+                    failure = Failure.of(error)
+                    break
+    ours = [str(x.message) for x in caught if issubclass(x.category, ShardpipeWarning)]
+    for other in (x for x in caught if not issubclass(x.category, ShardpipeWarning)):
+        warnings.showwarning(other.message, other.category, other.filename, other.lineno)
+    return bytes(cloudpickle.dumps(Reply(results, failure, ours, time.monotonic() - started)))
+
+
+def _assignment(name: str, pickled: Any) -> Assignment:
+    _assignments[name] = found = _assignments.pop(name, None) or pickle.loads(pickled)
+    if len(_assignments) > _KEPT_ASSIGNMENTS:
+        del _assignments[next(iter(_assignments))]
+    with contextlib.suppress(OSError):  # relative paths mean what they do on the driver
+        os.chdir(found.directory)
+    return found
