@@ -13,10 +13,14 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from shardpipe.buffers import recycled_array
+
 Indices: TypeAlias = NDArray[np.int64]
 
 _SAMPLED_ITEMS = 8
 _OBJECT_BYTES = 64
+_STRINGS = (str, bytes)
+_SCALARS = (int, float, type(None))
 
 
 def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> Indices:
@@ -122,7 +126,9 @@ def concat_columns(parts: Sequence[Column]) -> Column:
             return Ragged.concat(same)
         if isinstance(parts[0], torch.Tensor):
             if all(map(_is_plain, same)):
-                return _from_raw_rows(np.concatenate([*map(_raw_rows, same)]), parts[0])
+                rows = [*map(_raw_rows, same)]
+                joined = recycled_array((sum(map(len, rows)), rows[0].shape[1]), rows[0].dtype)
+                return _from_raw_rows(np.concatenate(rows, out=joined), parts[0])
             return torch.cat(list(same))
         if isinstance(parts[0], pa.Array):
             return pa.concat_arrays(parts)
@@ -142,9 +148,9 @@ def columns_to_records(columns: Columns) -> list[dict[str, Any]]:
 
 def weigh(value: Any, depth: int = 4) -> int:
     """Roughly the bytes that a value holds. Long containers are judged by a sample."""
-    if isinstance(value, str | bytes):
+    if isinstance(value, _STRINGS):
         return len(value) + _OBJECT_BYTES
-    if value is None or isinstance(value, int | float) or depth == 0:
+    if isinstance(value, _SCALARS) or depth == 0:
         return _OBJECT_BYTES
     if isinstance(value, dict):
         return _weigh_items(itertools.islice(value.values(), 64), len(value), depth)

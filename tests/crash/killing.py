@@ -85,9 +85,8 @@ def soak():
     parser.add_argument("--kills", type=int, default=200, help="over all five recipes")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    print(
-        "| recipe | kills | runs that continued from a commit | outputs checked |\n|---|--:|--:|--:|"
-    )
+    print("| recipe | kills | runs that continued from a commit | outputs checked |")
+    print("|---|--:|--:|--:|")
     for recipe in RECIPES:
         with tempfile.TemporaryDirectory() as folder:
             kills = args.kills // len(RECIPES)

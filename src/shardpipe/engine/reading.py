@@ -82,6 +82,7 @@ class Reading:
                 self.report.written += len(records) - skip
                 next(itertools.islice(self._rest, skip, skip), None)
                 skip = 0
+                del step, records  # so that the next block can reuse their memory
                 yield from self._rest
 
     def _steps(self, prepare: Callable[[Block], Block] | None) -> Steps:

@@ -26,7 +26,7 @@ from shardpipe.streams.pipe import Pipe, from_source
 
 _PLACE = Place("from_iterable")
 _SPLITS = 64
-_MAX_SPLIT_ROWS = 2048
+_MAX_SPLIT_ROWS = 1024  # so that small records stay in a core's cache from stage to stage
 _MAX_DATASET_SPLIT_ROWS = 32
 _END = object()
 
@@ -78,12 +78,8 @@ class SequenceSource(Source):
 
     def pieces(self, split: range) -> Iterator[Block]:
         data = self._data
-        rows = (
-            data[split.start : split.stop] if type(data) is list else map(data.__getitem__, split)
-        )
-        # Copies, so that a stage that sets a field leaves the next epoch's input alone.
-        records = [row.copy() if type(row) is dict else row for row in rows]
-        yield Block(records, Origins.at(_PLACE, split))
+        rows = data[split.start : split.stop] if type(data) is list else [data[i] for i in split]
+        yield Block(_copied(rows), Origins.at(_PLACE, split))
 
     load = staticmethod(RecordSource.load)
 
@@ -94,6 +90,13 @@ class SequenceSource(Source):
 
     def length(self) -> int:
         return len(self._data)
+
+
+def _copied(rows: list[Any]) -> list[Any]:
+    """Copies of dicts, so that a stage that sets a field leaves the next epoch's input alone."""
+    if set(map(type, rows)) == {dict}:
+        return list(map(dict.copy, rows))
+    return [row.copy() if type(row) is dict else row for row in rows]
 
 
 @dataclass(frozen=True)
