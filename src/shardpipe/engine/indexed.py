@@ -151,11 +151,17 @@ class IndexedNode(Node):
         self, context: Context, batches: range, steps_done: int, base: int
     ) -> Generator[IndexedTask, None, None]:
         tasks = self.tasks(context.epoch, batches, steps_done, base)
+        rows, size, locality = self.stream.rows, self.batch_size, self.stream.locality
+        has_shards = locality is not None and locality.shard_edges is not None
+        order = self._order(context.epoch)[0] if has_shards else None
         for task, following in itertools.pairwise(itertools.chain(tasks, [None])):
             if task is not None:
                 context.runner.progress[context.address] = task.first_step / len(batches)
-                if following is not None:
-                    self.stream.rows.prefetch(following.indices)
+                coming = [task.indices, (following or task).indices]
+                if isinstance(order, WindowOrder):
+                    stop = min(batches.stop * size, len(rows))
+                    coming.append(order.shards_ahead(batches[task.first_step] * size, stop))
+                rows.prefetch(np.concatenate(coming))
                 yield task
 
     def _runs(self, batches: range, step: int, window: int | None) -> Iterator[tuple[int, range]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import os
 from pathlib import Path
 
@@ -35,7 +36,9 @@ def reader_class(format: str) -> type[Reader]:
 
 def find_format(folder: Folder, split: str | None = None) -> str | None:
     """The format that a manifest names, else the first whose reader knows the files."""
-    for name in sorted(manifest_names(folder), key=lambda name: name != f"shardpipe_{split}.json"):
+    # A server that cannot list its files still gives the manifest of a split that is named.
+    named = [f"shardpipe_{split}.json"] if split and "/" not in split else []
+    for name in itertools.chain(named, manifest_names(folder)):
         if (manifest := read_manifest(folder, name)) is not None:
             return manifest.format
     # Files that are half moved into place would look damaged.

@@ -42,6 +42,7 @@ class LMDBReader(Reader):
     """
 
     format = layout.FORMAT
+    _is_dealt = False
 
     def __init__(
         self,
@@ -145,13 +146,14 @@ class LMDBReader(Reader):
 
     def _locate(self, indices: Indices) -> Iterator[_Wanted]:
         shards, rows = self._places(indices)
-        # In stored order dealt shards take turns, and one that was closed might be fetched again.
-        in_turns = self.folder.is_remote and self._is_dealt and bool((np.diff(indices) > 0).all())
+        is_shuffled = self.folder.is_remote and bool((np.diff(indices) < 0).any())
         for shard in dict.fromkeys(shards.tolist()):
             slots = (shards == shard).nonzero()[0]
-            yield self._store(shard, stays_open=in_turns), rows[slots].tolist(), slots.tolist()
+            yield self._store(shard, is_shuffled=is_shuffled), rows[slots].tolist(), slots.tolist()
 
-    def _store(self, shard: int, *, stays_open: bool = False) -> layout.Store:
+    def _store(self, shard: int, *, is_shuffled: bool = False) -> layout.Store:
+        # In stored order dealt shards take turns, and one that was closed might be fetched again.
+        stays_open = self.folder.is_remote and self._is_dealt and not is_shuffled
         handles = self._kept_open if stays_open else self._handles
         return handles.get(shard, lambda: self._open(shard))
 
