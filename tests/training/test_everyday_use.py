@@ -107,6 +107,8 @@ def test_an_exception_can_be_the_detail_of_a_reject(tmp_path):
         (lambda pipe: pipe.dedup(0), "member of a tuple"),
         (lambda pipe: pipe.dedup({"a"}), "list of fields"),
         (lambda pipe: pipe.dedup([]), "list of fields"),
+        (lambda pipe: sp.mix(pipe, pipe), "list of pipes"),
+        (lambda pipe: sp.mix({pipe: 1}), "list of pipes"),
         (lambda pipe: pipe.write(LinesSink("unused"), overwrite=True), "Give the sink"),
         (lambda pipe: sp.from_iterable(pd.DataFrame({"a": [1]})), "to_dict"),
     ],

@@ -147,6 +147,8 @@ def mix(
     It ends when "all" have ended, so that each record is seen once, or at the "first" to end, so
     that the proportions hold throughout. With "first", `repeat()` a small pipe to draw more of it.
     """
+    if not isinstance(pipes, Sequence):
+        raise UsageError("mix takes a list of pipes, then their weights: mix([a, b], [3, 1])")
     shares = (1.0,) * len(pipes) if weights is None else tuple(map(float, weights))
     if not pipes or len(shares) != len(pipes) or not all(0 <= x < math.inf for x in shares):
         raise UsageError(f"mix needs pipes and a weight of 0 or more for each, not {weights}")
