@@ -107,6 +107,7 @@ def test_a_failing_disk_is_not_blamed_on_the_file(tmp_path, monkeypatch):
         raise OSError(errno.EIO, "Input/output error")
 
     np.savez(path := tmp_path / "x.npz", a=np.arange(3))
+    monkeypatch.setattr(npz, "_read_usual", lambda *_: None)  # as it gives when a read fails
     monkeypatch.setattr("os.pread", fail)
     with pytest.raises(OSError, match="Input/output"):
         sp.load_npz_rows(path, "a")
@@ -135,6 +136,19 @@ def mutations(data, rng, count):
             new = patch[rng.integers(len(patch))]
             damaged[at : at + len(new)] = new
         yield bytes(damaged)
+
+
+def test_the_native_path_reads_only_what_the_general_one_reads_alike(tmp_path, monkeypatch):
+    np.savez(path := tmp_path / "x.npz", b=np.ones(2), a=np.arange(24, dtype="f4").reshape(6, 4))
+    read_usual, accepted = npz._read_usual, 0
+    assert read_usual(path, "a", 3).shape == (3, 4)
+    monkeypatch.setattr(npz, "_read_usual", lambda *_: None)
+    for number, data in enumerate(mutations(path.read_bytes(), np.random.default_rng(1), 1500)):
+        (path := tmp_path / f"{number}.npz").write_bytes(data)
+        if (found := read_usual(path, "a", 3)) is not None:
+            np.testing.assert_array_equal(found, sp.load_npz_rows(path, "a", 3), strict=True)
+            accepted += 1
+    assert accepted > 100
 
 
 @pytest.mark.parametrize("save", SAVERS)

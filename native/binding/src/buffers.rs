@@ -11,10 +11,11 @@ use numpy::ndarray::ArrayViewMut1;
 use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
+use shardpipe_core::gather;
 
 /// Smaller buffers are cheap to allocate, and larger ones are rare and get huge pages from NumPy.
 const RECYCLED_WORDS: std::ops::RangeInclusive<usize> = 1 << 12..=1 << 20;
-const MOST_SPARE_WORDS: usize = 1 << 22;
+const MOST_SPARE_WORDS: usize = 6 << 20;
 
 /// Locked only under the GIL, so never while Python forks.
 static SPARE: Mutex<VecDeque<Vec<i64>>> = Mutex::new(VecDeque::new());
@@ -92,9 +93,7 @@ fn widen<'py, Id: Copy + Sync + Into<i64>>(
     let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
     py.detach(|| {
         for (run, output) in runs.into_iter().zip(outputs) {
-            for (&id, slot) in run.iter().zip(output) {
-                *slot = id.into();
-            }
+            gather::widen(run, output);
         }
     });
     Ok(arrays)

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 mod buffers;
 mod json_lines;
 mod lmdb;
+mod npz;
 mod order;
 mod tensors;
 mod token_shards;
@@ -15,6 +16,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     buffers::register(module)?;
     json_lines::register(module)?;
     lmdb::register(module)?;
+    npz::register(module)?;
     order::register(module)?;
     tensors::register(module)?;
     token_shards::register(module)?;

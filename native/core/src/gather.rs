@@ -140,6 +140,27 @@ pub fn run_values(
     output.is_empty().then_some(()).ok_or(Error::Bounds)
 }
 
+/// Copies ids to an output of the same length.
+pub fn widen<Id: Copy + Into<i64>>(ids: &[Id], output: &mut [i64]) {
+    #[inline(always)]
+    fn copy<Id: Copy + Into<i64>>(ids: &[Id], output: &mut [i64]) {
+        for (&id, slot) in ids.iter().zip(output) {
+            *slot = id.into();
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<Id: Copy + Into<i64>>(ids: &[Id], output: &mut [i64]) {
+            copy(ids, output);
+        }
+        // SAFETY: the processor has the feature.
+        return unsafe { with_avx2(ids, output) };
+    }
+    copy(ids, output);
+}
+
 /// Takes `size` items off the front of `rest`.
 fn cut<'a, T>(rest: &mut &'a mut [T], size: usize) -> Result<&'a mut [T], Error> {
     let (front, back) = (mem::take(rest).split_at_mut_checked(size)).ok_or(Error::Bounds)?;

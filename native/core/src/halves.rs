@@ -16,6 +16,37 @@ pub fn all_finite(halves: &[u16]) -> bool {
 
 /// Rounds to nearest, ties to even. The slices must be equally long.
 pub fn from_f32(values: &[f32], halves: &mut [u16]) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("f16c") {
+        // SAFETY: the processor has the feature.
+        return unsafe { with_f16c(values, halves) };
+    }
+    portably(values, halves)
+}
+
+/// The `half` crate has these instructions too, but behind a call for every eight values.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "f16c")]
+fn with_f16c(values: &[f32], halves: &mut [u16]) -> bool {
+    use std::arch::x86_64::*;
+
+    let ((values, last_values), (halves, last_halves)) =
+        (values.as_chunks::<8>(), halves.as_chunks_mut::<8>());
+    let mut largest = _mm_setzero_si128();
+    for (values, halves) in values.iter().zip(halves) {
+        // SAFETY: both chunks hold eight items, and neither access needs alignment.
+        unsafe {
+            let bits =
+                _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_loadu_ps(values.as_ptr()));
+            _mm_storeu_si128(halves.as_mut_ptr().cast(), bits);
+            largest = _mm_max_epi16(largest, _mm_and_si128(bits, _mm_set1_epi16(0x7FFF)));
+        }
+    }
+    let too_large = _mm_cmpgt_epi16(largest, _mm_set1_epi16(f16::MAX.to_bits() as i16));
+    portably(last_values, last_halves) && _mm_movemask_epi8(too_large) == 0
+}
+
+fn portably(values: &[f32], halves: &mut [u16]) -> bool {
     let mut is_finite = true;
     for (values, halves) in values.chunks(CHUNK).zip(halves.chunks_mut(CHUNK)) {
         (halves.reinterpret_cast_mut::<f16>()).convert_from_f32_slice(values);
@@ -34,4 +65,21 @@ pub fn from_bf16(values: &[u16], halves: &mut [u16]) -> bool {
         is_finite &= from_f32(&widened[..values.len()], halves);
     }
     is_finite
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fast_cast_equals_the_portable_one() {
+        let edges = [65504.0, 65519.9, 65520.0, -1e9, f32::NAN, 6e-8, 1.000_488_3];
+        for (edge, at) in edges.iter().flat_map(|&x| (0..19).map(move |at| (x, at))) {
+            let mut values: Vec<f32> = (0..19).map(|n| n as f32 * -0.37).collect();
+            values[at] = edge;
+            let (mut fast, mut slow) = ([0; 19], [0; 19]);
+            assert_eq!(from_f32(&values, &mut fast), portably(&values, &mut slow));
+            assert_eq!(fast, slow);
+        }
+    }
 }

@@ -6,4 +6,5 @@ pub mod json_lines;
 pub mod halves;
 pub mod keys;
 pub mod lmdb;
+pub mod npz;
 pub mod permutation;

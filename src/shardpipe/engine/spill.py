@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.buffers import recycled_array
 from shardpipe.disk import AppendFile, make_folder, naming, replace_file
 from shardpipe.engine.block import BLOCK_BYTES, EMPTY, Block
 from shardpipe.engine.keyed import Keyed, Keys, SortedView, merge
@@ -96,7 +97,7 @@ class PageFile:
 
     def read(self, offset: int, size: int) -> Keyed:
         """A page. Many threads may read at once."""
-        data = rest = memoryview(np.empty(size, np.uint8).data)
+        data = rest = memoryview(recycled_array([size], np.dtype(np.uint8)).data)
         while rest:
             with naming(Path(self._reader.name)):
                 count = os.preadv(self._reader.fileno(), [rest], offset + size - len(rest))

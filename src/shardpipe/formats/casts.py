@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipe import _native
+from shardpipe.buffers import recycled_array, recycled_tensor
 from shardpipe.errors import Reject
 from shardpipe.formats.fields import DTYPES, as_tensor, tensor_bytes
 
@@ -21,12 +22,27 @@ def checked_cast(value: Any, dtype: str, *, finite: bool = False) -> torch.Tenso
     """A tensor, array, number or nested list of numbers as a CPU tensor, or else a `Reject`."""
     target = DTYPES[dtype]
     is_integer = not (target.is_floating_point or target.is_complex)
+    if type(value) is np.ndarray and (cast := _cast_usual(value, dtype, is_integer)) is not None:
+        return torch.from_numpy(cast)
     tensor = _to_tensor(value, dtype if is_integer else None)
     if tensor.is_complex() and not target.is_complex:
         if tensor.imag.any():
             raise Reject("complex", f"{dtype} cannot hold an imaginary part")
         tensor = tensor.real.contiguous()
-    return _to_integer(tensor, dtype) if is_integer else _to_float(tensor, dtype, finite)
+    if is_integer:
+        return torch.from_numpy(_to_integer(_to_numpy(tensor), dtype))
+    return _to_float(tensor, dtype, finite)
+
+
+def _cast_usual(array: NDArray[Any], dtype: str, is_integer: bool) -> NDArray[Any] | None:
+    """Codes and finite latents skip torch, whose calls cost more than casting a small array."""
+    if is_integer and array.dtype.kind in "iu" and array.dtype != dtype:
+        return _to_integer(array, dtype)
+    if dtype == "float16" and array.dtype == np.float32 and array.flags.carray:
+        halves = recycled_array(array.shape, np.dtype(np.float16))
+        if _native.halves_from_f32(array.reshape(-1), halves.reshape(-1).view(np.uint16)):
+            return halves
+    return None
 
 
 def _to_tensor(value: Any, integer_dtype: str | None) -> torch.Tensor:
@@ -68,15 +84,14 @@ def _to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     return (tensor.float() if is_narrow_float else tensor).numpy()
 
 
-def _to_integer(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
-    array = _to_numpy(tensor)
+def _to_integer(array: NDArray[Any], dtype: str) -> NDArray[Any]:
     if array.dtype.kind == "f":
         _check_finite(array)
         if len(fractions := array[array != np.trunc(array)]):
             raise Reject("fraction", f"{dtype} cannot hold {fractions[0]:g}")
     if array.size and not np.can_cast(array.dtype, dtype):
         _check_range(int(array.min()), int(array.max()), dtype)
-    return torch.from_numpy(array.astype(dtype, copy=False))
+    return array.astype(dtype, order="C", copy=False)
 
 
 def _check_range(least: int, most: int, dtype: str) -> None:
@@ -112,7 +127,7 @@ def _round(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, bool
     values = tensor_bytes(tensor)
     if tensor.dtype == dtype:
         return tensor, _native.halves_are_finite(_aligned(values, np.uint16))
-    result = torch.empty(tensor.shape, dtype=dtype)
+    result = recycled_tensor(tensor.shape, dtype)
     halves = tensor_bytes(result).view(np.uint16)
     if tensor.dtype == torch.float32:
         return result, _native.halves_from_f32(_aligned(values, np.float32), halves)

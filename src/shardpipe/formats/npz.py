@@ -9,6 +9,7 @@ import math
 import os
 import re
 import struct
+import sys
 import zipfile
 import zlib
 from typing import IO, Any, NamedTuple
@@ -16,7 +17,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe import limits
+from shardpipe import _native, limits
 from shardpipe.arguments import whole_number
 from shardpipe.errors import InputError, StorageError
 from shardpipe.storage import remote
@@ -101,6 +102,8 @@ def load_npz_rows(
     limit = None if rows is None else whole_number("rows", rows, 0)
     if isinstance(path, str) and is_url(path):
         return _read_remote(Url(path), member, limit, check_crc)
+    if not check_crc and (array := _read_usual(path, member, limit)) is not None:
+        return array
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return _read_member(_PagedFile(descriptor), member, limit, check_crc)
@@ -111,6 +114,19 @@ def load_npz_rows(
         raise InputError(f"cannot read {member!r} of {os.fspath(path)}: {cause}") from None
     finally:
         os.close(descriptor)
+
+
+def _read_usual(
+    path: str | os.PathLike[str], member: str, limit: int | None
+) -> NDArray[Any] | None:
+    """A sound file of `np.savez`, in one native call. `zipfile` takes longer than the rows do."""
+    most = sys.maxsize if limit is None else min(limit, sys.maxsize)
+    if not member.isascii() or sys.byteorder != "little":
+        return None
+    if found := _native.npz_leading_rows(os.fspath(path), member, most, limits.DECODED_BYTES):
+        dtype, shape, data = found
+        return data.view(dtype).reshape(shape)
+    return None
 
 
 def _read_remote(url: Url, member: str, limit: int | None, check_crc: bool) -> NDArray[Any]:
