@@ -4,7 +4,9 @@ import contextlib
 import fcntl
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -12,7 +14,9 @@ import xxhash
 
 from shardpipe.errors import DamagedDataError
 
-_READ_BYTES = 2**20
+_READ_BYTES = 2**18
+_WRITE_BEHIND_BYTES = 8 * 2**20
+_FOLLOW_SECONDS = 0.002
 
 
 class FileSum(TypedDict):
@@ -39,12 +43,47 @@ def _hash_file(path: Path) -> tuple[int, xxhash.xxh3_64]:
         return file.tell(), hasher
 
 
-def sync_path(path: Path) -> None:
+def write_behind(descriptor: int, start: int = 0, size: int = 0) -> None:
+    """Hint that a file, or a part of it, is not read again soon.
+
+    Linux then starts writing it, so that a sync has little to wait for, and frees the pages that
+    are on disk already, so that an output does not push the input out of the cache.
+    """
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def writing_behind(path: Path) -> Iterator[None]:
+    """While a library appends to a file and then syncs it, send each new part to the disk.
+
+    A part is hinted at once and only once, so it stays in the cache.
+    """
+
+    def follow(sent: int) -> None:
+        while not done.wait(_FOLLOW_SECONDS):
+            if (size := os.fstat(file.fileno()).st_size) > sent:
+                write_behind(file.fileno(), sent, size - sent)
+                sent = size
+
+    done = threading.Event()
+    with open(path, "rb", buffering=0) as file, ThreadPoolExecutor(1, "shardpipe-disk") as thread:
+        thread.submit(follow, file.seek(0, os.SEEK_END))
+        try:
+            yield
+        finally:
+            done.set()
+
+
+def sync_path(path: Path, *, keep_cached: bool = True) -> None:
     """Make a file's content, or a folder's entries, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         with naming(path):
             os.fsync(descriptor)
+        if not keep_cached:
+            write_behind(descriptor)
     finally:
         os.close(descriptor)
 
@@ -94,6 +133,7 @@ class AppendFile:
         self.size, self._hasher = _rewind(path, committed) if committed else (0, xxhash.xxh3_64())
         self._file = open(path, "ab" if committed else "wb", buffering=0)  # noqa: SIM115
         self._synced_size = self.size if committed else None
+        self._sent_size = self.size
 
     def append(self, data: Any) -> None:
         """Add bytes, or any C-contiguous buffer."""
@@ -106,6 +146,12 @@ class AppendFile:
         with naming(self.path):
             while view:
                 view = view[os.write(self._file.fileno(), view) :]
+
+    def write_behind(self) -> None:
+        """Have the disk work while more is made. It is cheap to call after each append."""
+        if self.size - self._sent_size >= _WRITE_BEHIND_BYTES:
+            write_behind(self._file.fileno())
+            self._sent_size = self.size
 
     def commit(self) -> FileSum:
         """Make all that was appended durable, the file's name included."""

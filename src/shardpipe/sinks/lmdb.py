@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import lmdb
+import numpy as np
 
 from shardpipe.arguments import whole_number
 from shardpipe.columns import Ragged
-from shardpipe.disk import make_folder, sum_file, sync_path
+from shardpipe.disk import make_folder, sum_file, sync_path, writing_behind
 from shardpipe.engine.block import Block
 from shardpipe.engine.sink import Draft, FinishedShard, RoundRobin, ShardWriter
 from shardpipe.errors import (
@@ -31,7 +32,7 @@ from shardpipe.sinks.base import ManifestSink, check_names, encode_values, infer
 from shardpipe.storage.locate import PathLike
 
 _PENDING_BYTES = 128 * 2**20  # of all shards together
-_TRANSACTION_BYTES = 4_000_000  # malloc would give the pages of larger ones back each time
+_TRANSACTION_BYTES = 16 * 10**6
 _ENTRY_BYTES = 256  # what a pending entry costs beyond its value
 _MIB = 2**20
 
@@ -100,6 +101,8 @@ class LMDBSink(ManifestSink):
     def open_shard(self, draft: Draft, shard: int, committed: Any) -> ShardWriter:
         name = self._in_shard(shard, layout.DATA_FILE)
         batch_bytes = min(_TRANSACTION_BYTES, _PENDING_BYTES // (self.shards or 1))
+        # Having freed a block this large, glibc keeps a transaction's pages for the next one.
+        np.empty(2 * _TRANSACTION_BYTES, np.uint8)
         return _Writer(draft, name, committed, batch_bytes)
 
     def describe(self, draft: Draft, manifest: Manifest) -> Manifest:
@@ -183,7 +186,9 @@ class _Writer(ShardWriter):
 
     def _flush(self) -> None:
         if self._pending:
-            self._transact(lambda transaction: transaction.cursor().putmulti(self._pending))
+            is_large = self._pending_bytes >= _TRANSACTION_BYTES
+            with writing_behind(self._path) if is_large else contextlib.nullcontext():
+                self._transact(lambda transaction: transaction.cursor().putmulti(self._pending))
             self._pending, self._pending_bytes = [], 0
 
     def _transact(self, change: Callable[[lmdb.Transaction], object]) -> None:

@@ -34,7 +34,6 @@ from shardpipe.storage.locate import PathLike, open_folder
 _JSON = Field("json")
 _JSON_TYPES = {type(None), bool, int, float, str, list, dict}
 _NAME_BYTES = 255
-_WRITEBACK_BYTES = 8 * 2**20
 _WRITTEN_ALONE_BYTES = 2**16  # smaller values are joined first, to save system calls
 
 
@@ -144,7 +143,6 @@ class _SplitWriter(ShardWriter):
                 for name in layout.file_names(self._fields, split)
             }
             self._closing = stack.pop_all()
-        self._sent = {name: file.size for name, file in self._files.items()}
 
     def append(self, block: Block) -> None:
         block = Block(block.columns(), block.origins)
@@ -160,15 +158,8 @@ class _SplitWriter(ShardWriter):
         rows = zip(*members, strict=True) if members else [()] * len(block)
         self._append_lines(["{" + ", ".join(row) + "}\n" for row in rows])
         self._rows += len(block)
-        self._start_writeback()
-
-    def _start_writeback(self) -> None:
-        """Have the disk work while rows are still made, so that a commit has little to wait for."""
-        for name, file in self._files.items() if hasattr(os, "posix_fadvise") else ():
-            if (size := file.size - (start := self._sent[name])) >= _WRITEBACK_BYTES:
-                with open(file.path, "rb", buffering=0) as same:
-                    os.posix_fadvise(same.fileno(), start, size, os.POSIX_FADV_DONTNEED)
-                self._sent[name] = file.size
+        for file in self._files.values():
+            file.write_behind()
 
     def _append_raw(self, block: Block, name: str, field: Field) -> None:
         file, column = self._files[layout.data_name(name, self._split)], block.column(name)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,16 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipe.arguments import format_bytes
-from shardpipe.disk import FileSum, make_folder, naming, sum_bytes, sum_file, sync_path, write_file
+from shardpipe.disk import (
+    FileSum,
+    make_folder,
+    naming,
+    sum_bytes,
+    sum_file,
+    sync_path,
+    write_behind,
+    write_file,
+)
 from shardpipe.engine.block import Block
 from shardpipe.engine.sink import Draft, FinishedShard, ShardWriter
 from shardpipe.errors import DamagedDataError, UsageError
@@ -41,9 +50,7 @@ class FileBatch:
             rest = memoryview(data)
             while rest:
                 rest = rest[os.write(file.fileno(), rest) :]
-            if hasattr(os, "posix_fadvise"):
-                with contextlib.suppress(OSError):  # only a hint, on which Linux starts writing
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            write_behind(file.fileno())
         self.sums[name] = sum_bytes(data)
         self._unsynced.append(path)
 
@@ -51,7 +58,7 @@ class FileBatch:
         # Syncs that wait together share one journal commit and one flush of the disk's cache.
         paths = [*self._unsynced, *{path.parent for path in self._unsynced}]
         with ThreadPoolExecutor(_SYNCS_AT_ONCE, "shardpipe-sync") as threads:
-            list(threads.map(sync_path, paths))
+            list(threads.map(partial(sync_path, keep_cached=False), paths))
         self._unsynced.clear()
 
 
