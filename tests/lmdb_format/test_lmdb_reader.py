@@ -176,3 +176,16 @@ def test_the_stored_sample_opens():
     reader = sp.open(Path(__file__).parents[1] / "samples" / "lmdb-v1")
     assert numbers_of(reader) == [0, 1, 2]
     assert [record["ids"].tolist() for record in reader] == [[], [0], [0, 1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torch.complex128])
+def test_large_rows_are_read_whole_and_keep_their_memory(tmp_path, dtype):
+    size = 2_200_003 // dtype.itemsize
+    rows = torch.randint(200, (3, size), generator=torch.Generator().manual_seed(0)).to(dtype)
+    sp.from_iterable([{"x": row} for row in rows]).write(sp.LMDBSink(tmp_path / "out", 2))
+    reader = sp.open(tmp_path / "out")
+    found = [reader[0], reader[1], reader[-1], *reader.__getitems__([2, 0])]
+    assert torch.equal(torch.stack([record["x"] for record in found]), rows[[0, 1, 2, 2, 0]])
+    os.truncate(tmp_path / "out/shard_1/data.mdb", 2_000_000)
+    with pytest.raises(sp.DamagedDataError, match="cut short"):
+        reader[1]

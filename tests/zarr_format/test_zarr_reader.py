@@ -222,3 +222,34 @@ def test_the_training_script_learns(monkeypatch, capsys):
     runpy.run_path(str(ROOT / "recipes" / "train_zarr_chunks.py"), run_name="__main__")
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert losses[-1] < losses[0] / 2
+
+
+def test_a_batch_of_large_chunks_keeps_its_order_and_its_errors(tmp_path):
+    data = np.random.default_rng(0).integers(0, 256, (24, 100_000), np.uint8)
+    add_array(new_group(tmp_path / "in"), "x", data, 24)
+    sp.rechunk(tmp_path / "in", tmp_path / "out")
+    reader, wanted = sp.ZarrReader(tmp_path / "out", chunks=True), [5, 0, 3, 3, 1, 4, 2, 0]
+    batch, _ = (reader.__getitems__(order) for order in (wanted, wanted[::-1]))
+    in_worker = DataLoader(reader, batch_sampler=[wanted], num_workers=1)
+    expected = data.reshape(6, 4, -1)[wanted]
+    assert np.array_equal([chunk["x"].numpy() for chunk in batch], expected)
+    assert np.array_equal(next(iter(in_worker))["x"], expected)
+    (tmp_path / "out/x/1.0").unlink()
+    for turn in range(8):
+        with pytest.raises(sp.DamagedDataError, match=r"x/1\.0 is missing"):
+            reader.__getitems__(np.roll(wanted, turn))
+
+
+def test_chunks_of_one_row_are_shuffled_in_the_same_order_without_a_spill(
+    tmp_path, monkeypatch, decoded
+):
+    monkeypatch.setattr("shardpipe.readers.zarr_scan.BLOCK_BYTES", 500)
+    monkeypatch.delattr("shardpipe.engine.spill.Pile.add")
+    group, words = new_group(tmp_path / "in"), [f"word {n}" for n in range(23)]
+    add_array(group, "x", DATA, 1)
+    add_array(group, "words", words, 1, dtype=str)
+    sp.rechunk(tmp_path / "in", tmp_path / "out", shuffle=True, seed=5)
+    assert len(decoded) == 46 and set(decoded.values()) == {1}
+    rows, order = list(sp.open(tmp_path / "out")), sp.permuted_order(23, 5)
+    assert np.array_equal([row["x"].numpy() for row in rows], DATA[order])
+    assert [row["words"] for row in rows] == [words[n] for n in order]

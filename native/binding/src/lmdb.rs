@@ -43,6 +43,7 @@ impl LmdbFile {
         keys: Vec<PyBackedBytes>,
         slots: Vec<usize>,
         mut table: PyReadwriteArray2<'_, u8>,
+        threads: usize,
     ) -> PyResult<()> {
         let (rows, width) = (table.shape()[0], table.shape()[1]);
         if slots.iter().any(|&slot| slot >= rows) {
@@ -51,7 +52,9 @@ impl LmdbFile {
         let (bytes, mut cursor) = (table.as_slice_mut()?, self.0.cursor());
         py.detach(|| {
             let mut pairs = keys.iter().zip(slots);
-            pairs.try_for_each(|(key, at)| cursor.read_into(key, &mut bytes[at * width..][..width]))
+            pairs.try_for_each(|(key, at)| {
+                cursor.read_into(key, &mut bytes[at * width..][..width], threads)
+            })
         })
         .map_err(raise)
     }

@@ -77,9 +77,11 @@ class Store:
             raise ValueError(f"the key {keys[values.index(None)].decode()} is missing")
         return values  # type: ignore[return-value]
 
-    def read_rows(self, keys: list[bytes], slots: list[int], table: NDArray[np.uint8]) -> None:
+    def read_rows(
+        self, keys: list[bytes], slots: list[int], table: NDArray[np.uint8], threads: int
+    ) -> None:
         """Copy the value of `keys[i]` to `table[slots[i]]`, which it must fill."""
-        self._file.read_rows(keys, slots, table)
+        self._file.read_rows(keys, slots, table, threads)
 
     def sizes(self, keys: list[bytes]) -> list[tuple[int, ...]]:
         """The numbers under shape or dims keys."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe.buffers import recycled_tensor
 from shardpipe.columns import Column, Columns, Indices, offsets_of
 from shardpipe.engine.order import Locality
 from shardpipe.errors import DamagedDataError, InputError, ShardpipeWarning, StateError
@@ -19,6 +20,7 @@ from shardpipe.formats.fields import DTYPES, Field, tensor_bytes
 from shardpipe.formats.manifest import MANIFEST_NAME, read_manifest
 from shardpipe.readers.base import Reader
 from shardpipe.readers.handles import Handles
+from shardpipe.readers.helping import threads_for
 from shardpipe.readers.lmdb_fields import Overrides, Shapes, survey
 from shardpipe.storage.folder import Folder, LocalFolder, SingleFile
 from shardpipe.storage.locate import PathLike
@@ -125,6 +127,15 @@ class LMDBReader(Reader):
             shards, _ = self._places(indices)
             self._prefetch(self._files[shard] for shard in dict.fromkeys(shards.tolist()))
 
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """One row without the bookkeeping of a batch, which costs as much as a megabyte does."""
+        if not (type(index) is int and 0 <= index < len(self) and self._is_dealt):
+            return super().__getitem__(index)
+        row, shard = divmod(index, len(self._files))
+        store = self._store(shard)
+        with store.reading():
+            return {name: _value(store, name, field, row) for name, field in self.fields.items()}
+
     def take(self, indices: Indices) -> Columns | list[Any]:
         if not self.fields:
             return [{} for _ in indices]
@@ -187,16 +198,25 @@ class LMDBReader(Reader):
 def _blank(field: Field, rows: int) -> Column:
     if field.dtype is None or field.shape is None:
         return [None] * rows
-    return torch.empty((rows, *field.shape), dtype=DTYPES[field.dtype])
+    return recycled_tensor((rows, *field.shape), DTYPES[field.dtype])
+
+
+def _value(store: layout.Store, name: str, field: Field, row: int) -> Any:
+    if field.dtype is None or field.shape is None:
+        _fill(column := [None], name, field, (store, [row], [0]))
+        return column[0]
+    tensor = recycled_tensor(field.shape, DTYPES[field.dtype])
+    table = tensor_bytes(tensor)[None]
+    store.read_rows([layout.data_key(name, row)], [0], table, threads_for(table.size))
+    return tensor
 
 
 def _fill(column: Any, name: str, field: Field, wanted: _Wanted) -> None:
     store, rows, slots = wanted
     keys = [layout.data_key(name, row) for row in rows]
     if isinstance(column, torch.Tensor):
-        store.read_rows(
-            keys, slots, tensor_bytes(column).reshape(len(column), field.row_bytes or 0)
-        )
+        table = tensor_bytes(column).reshape(len(column), field.row_bytes or 0)
+        store.read_rows(keys, slots, table, threads_for(table.shape[1]))
     elif field.dtype is None:
         for slot, value in zip(slots, store.values(keys), strict=True):
             column[slot] = field.decode(value)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.arguments import whole_number
 from shardpipe.columns import Columns, Indices, concat_columns
 from shardpipe.engine.fingerprint import describe
 from shardpipe.engine.order import Locality
@@ -21,6 +22,7 @@ from shardpipe.formats.zarr.hierarchy import Hierarchy
 from shardpipe.formats.zarr.library import require_format
 from shardpipe.formats.zarr.stored import StoredArray, object_codec
 from shardpipe.readers.base import Reader
+from shardpipe.readers.helping import read_each
 from shardpipe.readers.zarr_scan import ZarrScan, describe_files
 from shardpipe.storage.folder import Folder
 from shardpipe.storage.locate import PathLike
@@ -152,16 +154,25 @@ class ZarrReader(Reader):
             return {name: array.cells.to_column(array.take(indices)) for name, array in arrays}
         size = self.chunk_size
         spans = [(at * size, min((at + 1) * size, self.rows)) for at in indices.tolist()]
-        return [{name: x.cells.to_column(x.read(*span)) for name, x in arrays} for span in spans]
+
+        def read(span: tuple[int, int]) -> dict[str, Any]:
+            return {name: x.cells.to_column(x.read(*span)) for name, x in arrays}
+
+        return read_each(read, spans, len(spans) * size * sum(x.cells.row_bytes for _, x in arrays))
 
     @staticmethod
     def collate(chunks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Concatenate chunks into one batch: for `collate_fn=` or `.batch(collate=)`."""
         return {name: concat_columns([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
-    def scan(self) -> Pipe:
-        """Every row in stored order, cut so that workers decode different chunks, each once."""
-        return from_source(ZarrScan(self.folder, self.row_arrays, self.rows, self.chunk_size))
+    def scan(self, *, permute_seed: int | None = None) -> Pipe:
+        """Every row in stored order, cut so that workers decode different chunks, each once.
+
+        With `permute_seed`, rows are fetched in the order that `.permute(permute_seed)` gives
+        in epoch 0. Nothing is held or spilled, but a chunk is decoded for each of its rows.
+        """
+        seed = None if permute_seed is None else whole_number("permute_seed", permute_seed, 0)
+        return from_source(ZarrScan(self.folder, self.row_arrays, self.rows, self.chunk_size, seed))
 
     def locality(self) -> Locality | None:
         if self._chunks or self.chunk_size == 1:
@@ -171,7 +182,9 @@ class ZarrReader(Reader):
     def prefetch(self, indices: Indices) -> None:
         if self.folder.is_remote:
             rows = indices * self.chunk_size if self._chunks else indices
-            self._files.prefetch(x for array in self.row_arrays.values() for x in array.chunks(rows))
+            self._files.prefetch(
+                x for array in self.row_arrays.values() for x in array.chunks(rows)
+            )
 
     def identity(self) -> dict[str, str]:
         data = self._checksums or describe_files(self.folder, self.hierarchy.arrays, times=False)

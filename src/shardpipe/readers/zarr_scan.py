@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import xxhash
 
+from shardpipe.columns import Column, Indices
 from shardpipe.engine.block import BLOCK_BYTES, Block
 from shardpipe.engine.origins import Origins, Place
+from shardpipe.engine.permute import permuted_order
 from shardpipe.engine.source import Source
 from shardpipe.engine.stage import StageContext
 from shardpipe.formats.zarr.stored import StoredArray
@@ -28,6 +31,7 @@ class ZarrScan(Source):
     _arrays: Mapping[str, StoredArray]
     _rows: int
     _chunk_size: int
+    permute_seed: int | None = None
 
     name = "scan"
 
@@ -37,13 +41,20 @@ class ZarrScan(Source):
         chunks = min(BLOCK_BYTES // max(chunk_bytes, 1), _MAX_CHUNKS_A_SPLIT)
         return self._chunk_size * max(chunks, 1)
 
-    def splits(self) -> Sequence[int]:
-        return range(0, self._rows, self._split_rows)
+    def splits(self) -> Sequence[range | Indices]:
+        size, rows = self._split_rows, self._rows
+        seed = self.permute_seed
+        order = range(rows) if seed is None else permuted_order(rows, seed)
+        return [order[start : start + size] for start in range(0, rows, size)]
 
-    def load(self, piece: int, context: StageContext) -> Block:
-        stop = min(piece + self._split_rows, self._rows)
-        columns = {name: x.cells.to_column(x.read(piece, stop)) for name, x in self._arrays.items()}
-        return Block(columns, Origins.at(Place(self._folder.location), range(piece, stop)))
+    def load(self, piece: range | Indices, context: StageContext) -> Block:
+        def read(array: StoredArray) -> Column:
+            is_run = isinstance(piece, range)
+            rows = array.read(piece[0], piece[-1] + 1) if is_run else array.take(np.asarray(piece))
+            return array.cells.to_column(rows)
+
+        columns = {name: read(array) for name, array in self._arrays.items()}
+        return Block(columns, Origins.at(Place(self._folder.location), piece))
 
     def inputs(self) -> dict[str, str]:
         return {

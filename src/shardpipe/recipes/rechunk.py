@@ -58,7 +58,10 @@ def rechunk(
     rows = group.scan()
     if shuffle:
         _refuse_object_rows(group)
-        rows = rows.permute(seed, memory=held)
+        if all(array.slab_rows == 1 for array in group.row_arrays.values()):
+            rows = group.scan(permute_seed=seed)  # each chunk is still decoded once
+        else:
+            rows = rows.permute(seed, memory=held)
     run: sp.WriteOptions = {"allow_empty": False, **options, "workers": workers, "memory": queues}
     report = rows.write(sink, **run)
     for name in (*group.other_arrays, *group.object_arrays):

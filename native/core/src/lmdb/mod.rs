@@ -10,10 +10,13 @@ use std::fs::File;
 use std::io::{ErrorKind, Result};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Mutex;
+use std::{iter, panic, thread};
 
 use page::{Meta, Page, Value, damaged};
 
 const MAX_DEPTH: usize = 32;
+const PIECE_BYTES: usize = 1 << 18;
 
 pub struct Store {
     file: File,
@@ -123,6 +126,28 @@ fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> Result<()> {
         })
 }
 
+/// Threads take the next piece in turn, so one that starts late just reads less.
+fn read_in_shares(file: &File, bytes: &mut [u8], offset: u64, threads: usize) -> Result<()> {
+    if threads < 2 {
+        return read_at(file, bytes, offset);
+    }
+    let pieces = Mutex::new((bytes.chunks_mut(PIECE_BYTES)).zip((offset..).step_by(PIECE_BYTES)));
+    let read = || {
+        let mut turns = iter::from_fn(|| pieces.lock().ok()?.next());
+        turns.try_for_each(|(piece, at)| read_at(file, piece, at))
+    };
+    thread::scope(|scope| {
+        let spawn = |_| thread::Builder::new().spawn_scoped(scope, read).ok();
+        let others: Vec<_> = (1..threads).filter_map(spawn).collect();
+        read()?;
+        (others.into_iter()).try_for_each(|other| {
+            other
+                .join()
+                .unwrap_or_else(|cause| panic::resume_unwind(cause))
+        })
+    })
+}
+
 /// Keeps the pages from the root to the last key, which the next key mostly shares.
 pub struct Cursor<'store> {
     store: &'store Store,
@@ -145,7 +170,7 @@ impl Cursor<'_> {
     }
 
     /// Copies a value that must be there, and fill `target` exactly.
-    pub fn read_into(&mut self, key: &[u8], target: &mut [u8]) -> Result<()> {
+    pub fn read_into(&mut self, key: &[u8], target: &mut [u8], threads: usize) -> Result<()> {
         let store = self.store;
         let misfit = |cause: String| damaged(format!("the key {} {cause}", key.escape_ascii()));
         match self.find(key)? {
@@ -159,9 +184,12 @@ impl Cursor<'_> {
                 target.copy_from_slice(bytes);
                 Ok(())
             }
-            Some(Value::OwnPages { first, size }) => {
-                read_at(&store.file, target, store.value_offset(first, size)?)
-            }
+            Some(Value::OwnPages { first, size }) => read_in_shares(
+                &store.file,
+                target,
+                store.value_offset(first, size)?,
+                threads,
+            ),
         }
     }
 

@@ -14,6 +14,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from shardpipe.buffers import recycled_array
 from shardpipe.formats.zarr.cells import Cells
 from shardpipe.formats.zarr.compression import Compression
 
@@ -92,7 +93,7 @@ class ChunkCodec:
             _expect("strings", int.from_bytes(raw[:4], "little"), math.prod(shape))
             strings: NDArray[Any] = self._strings.decode(raw).reshape(shape)
             return strings
-        chunk = np.empty(shape, self.cells.dtype)
+        chunk = recycled_array(shape, self.cells.dtype)
         target = chunk.reshape(-1).view(np.uint8)
         if (size := self._declared_size(data)) is not None:
             _expect("bytes", size, chunk.nbytes)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from shardpipe import limits
 from shardpipe.arguments import format_bytes
+from shardpipe.buffers import recycled_array
 from shardpipe.columns import Indices
 from shardpipe.errors import DamagedDataError, InputError, ShardpipeWarning
 from shardpipe.formats.zarr.cells import MARKER, Cells
@@ -117,7 +118,7 @@ class StoredArray:
         size = self.slab_rows
         if start % size == 0 and stop == min(start + size, len(self)):
             return self._decode(start // size)
-        rows = np.empty((stop - start, *self.cells.shape), self.cells.dtype)
+        rows = recycled_array((stop - start, *self.cells.shape), self.cells.dtype)
         for number in range(start // size, (stop - 1) // size + 1):
             first = number * size
             low, high = max(start, first), min(stop, first + size)
@@ -129,7 +130,11 @@ class StoredArray:
         """The rows at some indices. Each slab is decoded once."""
         if (np.diff(indices) == 1).all():
             return self.read(int(indices[0]), int(indices[-1]) + 1)
-        rows = np.empty((len(indices), *self.cells.shape), self.cells.dtype)
+        rows = recycled_array((len(indices), *self.cells.shape), self.cells.dtype)
+        if self.slab_rows == 1:
+            for slot, index in enumerate(indices.tolist()):
+                rows[slot : slot + 1] = self._decode(index)
+            return rows
         numbers, within = np.divmod(indices, self.slab_rows)
         order = np.argsort(numbers, kind="stable")
         for slots in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
