@@ -112,3 +112,9 @@ def test_sizes_are_parsed():
     assert sizes == [7, 256_000_000, 3 * 2**29, 2000]
     with pytest.raises(ValueError, match="memory must be a size"):
         byte_size("memory", "lots")
+
+
+@pytest.mark.parametrize("make", [lambda n: (f"{n}.jpg", n), lambda n: b"%d" % n])
+def test_one_changed_item_of_a_long_list_shows(make):
+    items = [make(n) for n in range(5000)]
+    assert describe(items) == describe(list(items)) != describe([*items[:-1], make(0)])

@@ -47,7 +47,7 @@ def test_a_killed_run_resumes_to_the_same_rows(tmp_path, monkeypatch, capsys):
     flags = ["--input", source, "--batch-size", "4", "--out"]
 
     environment = {**os.environ, "SHARDPIPE_COMMIT_INTERVAL": "0"}
-    written = tmp_path / ".out.train.shardpipe" / "new" / "metas_train.jsonl"
+    written = tmp_path / ".out.shardpipe.train" / "new" / "metas_train.jsonl"
     with subprocess.Popen(
         [sys.executable, SCRIPT, *flags, tmp_path / "out"], env=environment
     ) as run:

@@ -116,3 +116,9 @@ def test_an_exception_can_be_the_detail_of_a_reject(tmp_path):
 def test_likely_slips_are_refused_with_the_fix(call, fix):
     with pytest.raises(sp.UsageError, match=fix):
         call(sp.from_iterable([(1, 2)]))
+
+
+def test_a_returned_reject_is_counted_like_a_raised_one(tmp_path):
+    pipe = sp.from_iterable(range(300)).map(lambda n: sp.Reject("odd") if n % 2 else {"n": n})
+    assert pipe.write(sp.ParquetSink(tmp_path / "out")).rejected == {"odd": 150}
+    assert [int(row["n"]) for row in sp.open(tmp_path / "out")] == list(range(0, 300, 2))

@@ -6,11 +6,13 @@ counts by its name alone, so that an upgrade does not void a checkpoint.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import dis
 import enum
 import functools
 import itertools
+import json
 import logging
 import os
 import re
@@ -34,6 +36,7 @@ _MUTATORS = frozenset(
     | {"put", "remove", "setdefault", "update"}
 )
 _MAX_DEPTH = 12
+_LONG_LIST = 1000
 _SHOWN_CHARS = 60
 
 
@@ -71,6 +74,9 @@ def _spell(value: Any, parents: tuple[int, ...]) -> str:
         return repr(os.fspath(value))
     if isinstance(value, re.Pattern):
         return f"re({value.pattern!r}, {value.flags})"
+    if isinstance(value, list | tuple) and len(value) > _LONG_LIST:
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
+            return digest(json.dumps(value))  # far faster, where all is plain
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(spell, value))}]"
     if isinstance(value, set | frozenset):

@@ -32,7 +32,7 @@ JOURNAL_VERSION = 1
 def work_folders(target: Path, part: str = "") -> tuple[Path, Path]:
     """Where work on an output lives: beside it, or inside it where that cannot serve."""
     suffix = f".{part}" if part else ""
-    beside = target.parent / f".{target.name}{suffix}.shardpipe"
+    beside = target.parent / f".{target.name}.shardpipe{suffix}"
     return beside, target / f"{INNER_WORK_PREFIX}{suffix}"
 
 

@@ -38,7 +38,8 @@ def demo(folder: Path) -> None:
     _train("latents, from LMDB", sp.Loader(latents), _LatentModel)
     windows = sp.open(folder / "tokens").windows(_CONTEXT).stream(shuffle=True).batch(_BATCH)
     _train("text, from the shards", sp.Loader(windows), lambda: _TextModel(tokenizer.vocab_size))
-    live = DataLoader(documents.pack(_CONTEXT + 1).shuffle(1000).batch(_BATCH), batch_size=None)
+    packed = documents.pack(_CONTEXT + 1).shuffle(1000).batch(_BATCH)
+    live: DataLoader[Any] = DataLoader(packed, batch_size=None)
     _train("text, from the live graph", live, lambda: _TextModel(tokenizer.vocab_size))
 
 

@@ -12,7 +12,7 @@ from shardpipe.errors import UsageError
 
 _WILDCARD = re.compile(r"[*?\[]")
 _SUFFIXES = re.compile(r"(\.\w+)*\Z")
-_NEVER_DATA = re.compile(r"\._|\.shardpipe-work|\..*\.shardpipe\Z")
+_NEVER_DATA = re.compile(r"\._|\.shardpipe-work|\..+\.shardpipe(\.|\Z)")
 _ANY_DEPTH = "**"
 
 

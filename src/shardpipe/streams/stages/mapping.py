@@ -56,8 +56,19 @@ class EachRecord(RecordStage):
                 origins = block.origins.take(slice(start, done))
                 if rejected:
                     origins = origins.take(np.delete(np.arange(done - start), rejected))
-                yield Block(outputs, origins)
+                yield _without_rejects(Block(outputs, origins), context)
                 outputs, rejected, start, size = [], [], done, 0
+
+
+def _without_rejects(block: Block, context: StageContext) -> Block:
+    """A `Reject` that was returned counts as one that was raised."""
+    records = block.records()
+    if not any(issubclass(kind, Reject) for kind in set(map(type, records))):
+        return block
+    is_reject = np.array([isinstance(record, Reject) for record in records])
+    for index in np.flatnonzero(is_reject).tolist():
+        _reject_or_fail(records[index], block, index, context)
+    return block.where(~is_reject)
 
 
 def _call_each(function: Callable[[Any], Any], records: list[Any], results: list[Any]) -> None:
