@@ -35,7 +35,7 @@ def free_port(host="127.0.0.1"):
 class S3Server:
     """Use it in a `with` block, and give clients `environment()`.
 
-    `s3://bucket` is the folder `.bucket`. After adding or removing files there, call `restart`.
+    `s3://bucket` is the folder `.bucket`. After adding or removing files there, call `refresh`.
     """
 
     def __init__(self, folder, host="127.0.0.1"):
@@ -84,6 +84,10 @@ class S3Server:
             self._process.kill()
             self._process.wait()
             self._process = None
+
+    def refresh(self):
+        """Have it forget the listings that it has cached."""
+        self.restart()
 
     def restart(self):
         self.stop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 from functools import partial
@@ -72,7 +73,7 @@ class _RangedFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         position = offset + (0, self._position, self._size)[whence]
         if position < 0:
-            raise ValueError(f"{self._url} has no offset {position}")
+            raise OSError(errno.EINVAL, f"{self._url} has no offset {position}")
         self._position = position
         return position
 

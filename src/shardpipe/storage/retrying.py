@@ -90,11 +90,13 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def status_of(error: BaseException) -> int:
-    """The HTTP status behind an error of s3fs, aiohttp, gcsfs or huggingface_hub, or 0."""
+    """The HTTP status behind an error of s3fs, gcsfs, huggingface_hub or ours, or 0."""
     return next(filter(None, map(_own_status, _causes(error))), 0)
 
 
 def _own_status(error: BaseException) -> int:
+    if type(error).__module__.startswith("aiohttp"):  # it gives a cut answer the code 400
+        return 0
     response = getattr(error, "response", None)
     if isinstance(response, Mapping):
         return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))

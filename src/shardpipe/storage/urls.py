@@ -12,9 +12,8 @@ from shardpipe.errors import UsageError
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 # A secret key may hold a slash. A lone name before an @ is a login only on the web: elsewhere it
 # is a container or a repository.
-_NAME_AND_SECRET = r"[^\s/:@\[]*:(?!\d+[/?#])[^\s@]*@"
-_WEB_LOGIN = re.compile(rf"(?:{_NAME_AND_SECRET})?(?:[^/?#]*@)?")
-_STORE_LOGIN = re.compile(rf"(?:{_NAME_AND_SECRET}(?:[^/]*@)?)?")
+_WEB_LOGIN = re.compile(r"(?:[^/:@\[]*:(?!\d+[/?#])[^@]*@)?(?:[^/?#]*@)?")
+_STORE_LOGIN = re.compile(r"(?:[^/:@\[]*:[^@]*@(?:[^/]*@)?)?")
 _STORE_QUERY = re.compile(r"\?(?=[\w.-]+=)")  # any other ? is a wildcard
 _URL_IN_TEXT = re.compile(r"""[a-z][a-z0-9+.-]{1,20}://[^\s'"]+""", re.IGNORECASE)
 _WEB = ("http", "https")
