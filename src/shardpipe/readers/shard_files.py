@@ -98,13 +98,17 @@ def find_files(
     visible = [name for name, last in entries.items() if not last.startswith((".", "_"))]
     matches = (name for name in visible if name.lower().endswith(suffixes))
     # Spark names whole folders *.parquet.
-    files = [name for name in matches if folder.is_remote or not folder.names(name)]
+    files = [name for name in matches if not _is_folder(folder, name)]
     if any(map(_OTHER_DATASETS.fullmatch, entries.values())):
         return [] if subfolder else files
     if files or not depth:
         return files
     inner = (x for x in visible if "." not in entries[x] or "=" in x or x.endswith(suffixes))
     return [file for name in inner for file in find_files(folder, suffixes, name, depth - 1)]
+
+
+def _is_folder(folder: Folder, name: str) -> bool:
+    return folder.size(name) is None if folder.is_remote else bool(folder.names(name))
 
 
 def _splits_in(names: list[str]) -> list[str]:
