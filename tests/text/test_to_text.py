@@ -1,6 +1,8 @@
 import json
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -112,6 +114,19 @@ def test_special_tokens_in_a_text_are_parsed_only_on_request():
     pipe = sp.from_iterable(["a<|endoftext|>b"])
     assert run(pipe.tokenize(ours(GPT2)))[0][0]["input_ids"].count(50256) == 1
     assert run(pipe.tokenize(ours(GPT2), parse_special=True))[0][0]["input_ids"].count(50256) == 2
+
+
+@pytest.mark.parametrize("clean", [True, False])
+def test_a_row_group_that_is_done_in_parts_keeps_its_rows_together(tmp_path, clean):
+    texts = [f"{number} " + "some words " * (number % 7 * 300) + "end" for number in range(700)]
+    texts[400] = ""
+    pq.write_table(pa.table({"text": texts, "number": range(700)}), tmp_path / "large.parquet")
+    tokenizer = ours(GPT2)
+    pipe = sp.read_parquet(tmp_path / "large.parquet")
+    rows = list((pipe.clean_text() if clean else pipe).tokenize(tokenizer))
+    assert [row["number"] for row in rows] == [n for n in range(700) if n != 400]
+    for row in rows:
+        assert np.array_equal(row["input_ids"], [*tokenizer.encode(texts[row["number"]]), 50256])
 
 
 def test_tokenize_carries_other_fields_past_bad_texts():

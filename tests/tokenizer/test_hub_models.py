@@ -42,6 +42,15 @@ def test_long_runs(name):
     assert_same_ids(ours(name), theirs(name), texts)
 
 
+@pytest.mark.parametrize("name", [GPT2, ROBERTA, SMOL, PYTHIA])
+def test_batches_of_words_that_span_texts_and_texts_that_span_batches(name):
+    whole = "".join(real_texts())[:100_000]
+    phrases = "".join(chr(0x4E00 + n * n % 5003) + "。" * (n % 9 == 0) for n in range(20_000))
+    specials = next(iter(ours(name).special_tokens)) * 10_000
+    texts = ["", whole, "", "", specials, phrases, *whole.split(" "), "\x04", ""]
+    assert_same_ids(ours(name), theirs(name), texts)
+
+
 @pytest.mark.parametrize("name", [GPT2, SMOL, PYTHIA])
 def test_the_1_0_engine_on_real_byte_level_vocabularies(name):
     variant = tokenizers.Tokenizer.from_str(hub_json(name))
@@ -55,6 +64,13 @@ def test_fifty_megabytes_of_one_letter():
     ids = ours(GPT2).encode("a" * 50_000_000)
     assert len(ids) == 12_500_000
     assert (ids == ours(GPT2).token_to_id("aaaa")).all()
+
+
+@pytest.mark.parametrize("name", [BERT, T5])
+def test_megabytes_of_one_letter_in_the_other_kinds(name):
+    """Quadratic time would take hours."""
+    ids = ours(name).encode("a" * 2_000_000)
+    assert set(ids.tolist()) == set(theirs(name).encode("a" * 2000).ids)
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use crate::error::Result;
+use crate::frame::Frame;
 use crate::pages;
 
 /// Small enough that a job's ids are still in the CPU's cache when they are gathered.
 const JOB_BYTES: usize = 32 << 10;
+/// `malloc` recycles buffers up to this size. Larger ones are fresh pages every time.
+const RECYCLED_BYTES: usize = 16 << 20;
 
 /// An integer type that ids are stored in. The caller picks one that holds them all.
 pub trait Id: Copy + Send {
@@ -37,6 +40,13 @@ pub struct Rows<T> {
     pub truncated: Vec<bool>,
 }
 
+/// The ids of some texts with no frame round them, and where each text's end.
+#[derive(Default)]
+pub struct Bare {
+    pub ids: Vec<u32>,
+    pub ends: Vec<usize>,
+}
+
 impl<T: Id> Rows<T> {
     fn with_capacity(ids: usize) -> Self {
         Self {
@@ -46,16 +56,28 @@ impl<T: Id> Rows<T> {
         }
     }
 
-    pub(crate) fn end_row(&mut self, truncated: bool) {
-        self.offsets.push(self.ids.len() as i64);
-        self.truncated.push(truncated);
-    }
-
     fn append(&mut self, other: &Rows<u32>) {
         let base = self.ids.len() as i64;
         self.ids.extend(other.ids.iter().map(|&id| T::narrow(id)));
         (self.offsets).extend(other.offsets[1..].iter().map(|end| base + end));
         self.truncated.extend(&other.truncated);
+    }
+}
+
+impl Rows<u32> {
+    fn fill(&mut self, bare: &Bare, frame: &Frame) {
+        self.ids.clear();
+        self.offsets.truncate(1);
+        self.truncated.clear();
+        let mut done = 0;
+        for &end in &bare.ends {
+            let start = self.ids.len();
+            self.ids.extend(&frame.opening);
+            self.ids.extend(&bare.ids[done..end]);
+            self.truncated.push(frame.close(&mut self.ids, start));
+            self.offsets.push(self.ids.len() as i64);
+            done = end;
+        }
     }
 }
 
@@ -87,8 +109,16 @@ pub fn run<T: Id>(
         worker(&jobs);
     });
     let mut rows = jobs.output.into_inner().expect("no worker panicked").rows?;
-    rows.ids.shrink_to_fit();
+    match is_recycled(&rows.ids) {
+        // Shrunk in place, it would not be: `malloc` goes by the sizes that it has seen freed.
+        true => rows.ids = rows.ids.to_vec(),
+        false => rows.ids.shrink_to_fit(),
+    }
     Ok(rows)
+}
+
+fn is_recycled<T>(buffer: &Vec<T>) -> bool {
+    buffer.capacity() * size_of::<T>() <= RECYCLED_BYTES
 }
 
 impl<T: Id> Jobs<T> {
@@ -105,7 +135,9 @@ impl<T: Id> Jobs<T> {
         }
         // An id a byte is nearly always enough, and pages that stay untouched cost nothing.
         let mut rows = Rows::with_capacity(all_bytes.min(1 << 30));
-        pages::prefer_huge(rows.ids.spare_capacity_mut());
+        if !is_recycled(&rows.ids) {
+            pages::prefer_huge(rows.ids.spare_capacity_mut());
+        }
         let output = Output {
             rows: Ok(rows),
             next_job: 0,
@@ -118,24 +150,30 @@ impl<T: Id> Jobs<T> {
         }
     }
 
-    /// Claims jobs until none is left. `encode` adds the row of the text with a given index.
-    pub fn work(&self, mut encode: impl FnMut(usize, &mut Rows<u32>) -> Result<()>) {
-        let mut spare = None;
+    /// Claims jobs until none is left. `encode` adds the ids of the texts with given indices.
+    pub fn work(
+        &self,
+        frame: &Frame,
+        mut encode: impl FnMut(Range<usize>, &mut Bare) -> Result<()>,
+    ) {
+        let (mut bare, mut spare) = (Bare::default(), None);
         loop {
             let job = self.claimed.fetch_add(1, Relaxed);
-            let Some(mut texts) = self.ranges.get(job).cloned() else {
+            let Some(texts) = self.ranges.get(job).cloned() else {
                 return;
             };
-            let mut rows = spare.unwrap_or_else(|| Rows::with_capacity(JOB_BYTES));
-            rows.ids.clear();
-            rows.offsets.truncate(1);
-            rows.truncated.clear();
-            let outcome = texts.try_for_each(|i| encode(i, &mut rows).map_err(|e| e.in_text(i)));
+            bare.ids.clear();
+            bare.ends.clear();
+            let outcome = encode(texts, &mut bare).map(|()| {
+                let mut rows = spare.unwrap_or_else(|| Rows::with_capacity(0));
+                rows.fill(&bare, frame);
+                rows
+            });
             if outcome.is_err() {
                 self.claimed.store(self.ranges.len(), Relaxed);
             }
             let mut output = self.output.lock().expect("no worker panicked");
-            spare = output.deliver(job, outcome.map(|()| rows));
+            spare = output.deliver(job, outcome);
         }
     }
 }

@@ -25,9 +25,8 @@ pub fn at_full_speed<R>(work: impl FnOnce() -> R) -> R {
 }
 
 #[inline(always)]
-pub fn prefetch<T>(value: &T) {
-    let address = std::ptr::from_ref(value);
-    // SAFETY: a prefetch only warms the CPU's cache, and every x86-64 has the instruction.
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch of any address only warms the CPU's cache, and every x86-64 has it.
     #[cfg(target_arch = "x86_64")]
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};

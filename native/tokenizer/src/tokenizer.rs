@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use once_cell::race::OnceBox;
 
 use crate::added::{AddedTokens, Segment};
-use crate::batch::{self, Id, Rows};
+use crate::batch::{self, Id, Jobs, Rows};
 use crate::bpe::{self, ByteBpe};
 use crate::error::{Error, Result, as_text};
 use crate::frame::Frame;
@@ -34,7 +34,7 @@ pub struct Tokenizer {
 }
 
 enum Engine {
-    ByteBpe(Box<ByteBpe>, Pool<bpe::Scratch>),
+    ByteBpe(Box<ByteBpe>, Pool<bpe::Queue>),
     Modern(Box<Modern>, Pool<modern::Scratch>),
     Reference,
 }
@@ -123,25 +123,8 @@ impl Tokenizer {
 
     /// Encodes UTF-8 texts. `T` must hold every id below [`Self::id_limit`].
     pub fn encode<T: Id>(&self, texts: &[&[u8]], options: &Options) -> Result<Rows<T>> {
-        let Options {
-            frame,
-            parse_special,
-            threads,
-        } = options;
-        let rows = batch::run(texts, *threads, |jobs| {
-            self.with_encoder(*parse_special, &mut |encode| {
-                jobs.work(|index, rows| {
-                    let (text, start) = (texts[index], rows.ids.len());
-                    if text.len() > MAX_TEXT_BYTES {
-                        return Err(Error::TooLong(text.len()));
-                    }
-                    rows.ids.extend(&frame.opening);
-                    encode(as_text(text)?, &mut rows.ids)?;
-                    let truncated = frame.close(&mut rows.ids, start);
-                    rows.end_row(truncated);
-                    Ok(())
-                });
-            });
+        let rows = batch::run(texts, options.threads, |jobs| {
+            self.work(texts, options, jobs)
         });
         if texts.iter().any(|text| text.len() > HUGE_TEXT_BYTES) {
             match &self.engine {
@@ -165,53 +148,67 @@ impl Tokenizer {
         (self.reference).get_or_try_init(|| Reference::new(&self.json).map(Box::new))
     }
 
-    /// Lends `work` a function that encodes one text, backed by this thread's caches.
-    fn with_encoder(&self, parse_special: bool, work: &mut dyn FnMut(Encoder)) {
-        let added = &self.added.normalized;
+    /// Does one thread's share of the jobs, with caches that are its own meanwhile.
+    fn work<T: Id>(&self, texts: &[&[u8]], options: &Options, jobs: &Jobs<T>) {
+        let (added, parse_special) = (&self.added, options.parse_special);
+        let one_by_one = |encode: Encoder| {
+            jobs.work(&options.frame, |mut indices, bare| {
+                indices.try_for_each(|index| {
+                    encode(checked(texts, index)?, &mut bare.ids).map_err(|e| e.in_text(index))?;
+                    bare.ends.push(bare.ids.len());
+                    Ok(())
+                })
+            })
+        };
         match &self.engine {
-            Engine::ByteBpe(engine, pool) => pool.with(|scratch| {
-                work(&mut |text, out| {
-                    self.round_raw_tokens(text, parse_special, out, |(text, _), out| {
-                        engine.encode(text, added, parse_special, scratch, out)
-                    })
+            Engine::ByteBpe(engine, pool) => pool.with(|queue| {
+                jobs.work(&options.frame, |indices, bare| {
+                    let texts = indices.map(|index| checked(texts, index));
+                    engine.encode(texts, (added, parse_special), queue, bare)
                 })
             }),
             Engine::Modern(engine, pool) => pool.with(|scratch| {
-                work(&mut |text, out| {
+                one_by_one(&mut |text, out| {
                     if !engine.can_encode(text) {
                         self.diverted.fetch_add(1, Relaxed);
                         return self.reference()?.encode(text, parse_special, out);
                     }
-                    self.round_raw_tokens(text, parse_special, out, |stretch, out| {
-                        engine.encode(stretch, added, parse_special, scratch, out)
-                    })
+                    added
+                        .raw
+                        .split(text, parse_special, |segment| match segment {
+                            Segment::Text(span) => {
+                                let stretch = (&text[span.clone()], span.start);
+                                engine.encode(
+                                    stretch,
+                                    &added.normalized,
+                                    parse_special,
+                                    scratch,
+                                    out,
+                                )
+                            }
+                            Segment::Token(id) => {
+                                out.push(id);
+                                Ok(())
+                            }
+                        })
                 })
             }),
             Engine::Reference => {
-                work(&mut |text, out| self.reference()?.encode(text, parse_special, out))
+                one_by_one(&mut |text, out| self.reference()?.encode(text, parse_special, out))
             }
         }
-    }
-
-    /// Emits the added tokens of the raw text, and has `encode` do each stretch between them.
-    fn round_raw_tokens(
-        &self,
-        text: &str,
-        parse_special: bool,
-        out: &mut Vec<u32>,
-        mut encode: impl FnMut((&str, usize), &mut Vec<u32>) -> Result<()>,
-    ) -> Result<()> {
-        self.added.raw.split(text, parse_special, |segment| {
-            match segment {
-                Segment::Text(span) => encode((&text[span.clone()], span.start), out)?,
-                Segment::Token(id) => out.push(id),
-            }
-            Ok(())
-        })
     }
 }
 
 type Encoder<'a> = &'a mut dyn FnMut(&str, &mut Vec<u32>) -> Result<()>;
+
+fn checked<'a>(texts: &[&'a [u8]], index: usize) -> Result<&'a str> {
+    let text = match texts[index] {
+        text if text.len() > MAX_TEXT_BYTES => Err(Error::TooLong(text.len())),
+        text => as_text(text),
+    };
+    text.map_err(|error| error.in_text(index))
+}
 
 fn choose_engine(spec: &Spec, vocab: &Arc<Vocab>, added: &AddedTokens) -> Result<(Engine, String)> {
     let not_ours = match ByteBpe::new(spec, vocab) {

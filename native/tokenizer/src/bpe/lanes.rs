@@ -2,10 +2,10 @@
 
 use std::hint::select_unpredictable;
 
-use super::pairs::NO_MERGE;
+use super::pairs::{NO_MERGE, Probe};
 use super::table::MergeTable;
 use crate::cache::Miss;
-use crate::cpu::{at_full_speed, padded};
+use crate::cpu::{at_full_speed, padded, prefetch};
 
 /// A candidate is the rank of a pair, then its position: the least is the one to merge.
 const NONE: u32 = NO_MERGE << 8;
@@ -23,6 +23,8 @@ struct Lane<const N: usize> {
     /// Marks the symbols that are left, so nothing has to move.
     alive: u64,
     best: u32,
+    /// The pairs before and after the symbol that was just made.
+    probes: [Probe; 2],
     miss: u32,
 }
 
@@ -48,14 +50,18 @@ impl<const N: usize> Lanes<N> {
                 active.clear();
                 active.extend(0..lanes.len() as u32);
                 while !active.is_empty() {
-                    let mut kept = 0;
-                    for at in 0..active.len() {
-                        active[kept] = active[at];
-                        kept += usize::from(lanes[active[at] as usize].choose());
+                    let (mut kept, turns) = (0, &mut active[..]);
+                    for at in 0..turns.len() {
+                        let lane = turns[at];
+                        turns[kept] = lane;
+                        kept += usize::from(lanes[lane as usize].choose(table));
                     }
                     active.truncate(kept);
                     for &lane in active.iter() {
-                        lanes[lane as usize].step(table);
+                        lanes[lane as usize].join(table);
+                    }
+                    for &lane in active.iter() {
+                        lanes[lane as usize].rank_again(table);
                     }
                 }
                 for lane in lanes.iter() {
@@ -89,33 +95,52 @@ impl<const N: usize> Lane<N> {
             candidates,
             alive: u64::MAX >> (64 - len),
             best: NONE,
+            probes: Default::default(),
             miss,
         }
     }
 
     /// Picks the next merge. Returns whether there is one.
     #[inline(always)]
-    fn choose(&mut self) -> bool {
+    fn choose(&mut self, table: &MergeTable) -> bool {
         self.best = self.candidates.iter().copied().fold(NONE, u32::min);
+        let rank = select_unpredictable(self.best < NONE, self.best >> 8, 0);
+        prefetch(table.merged.as_ptr().wrapping_add(rank as usize));
         self.best < NONE
     }
 
     #[inline(always)]
-    fn step(&mut self, table: &MergeTable) {
-        let first = |bits: u64| bits.trailing_zeros() as usize % N;
+    fn join(&mut self, table: &MergeTable) {
         let (at, id) = (
             self.best as usize % N,
             table.merged[self.best as usize >> 8],
         );
-        let gone = first(self.alive & !1 << at);
+        let gone = self.next(at);
         self.alive &= !(1 << gone);
         (self.ids[at], self.candidates[gone]) = (id, NONE);
+        self.probes = [
+            table.pairs.probe(self.ids[self.previous(at)], id),
+            table.pairs.probe(id, self.ids[self.next(at)]),
+        ];
+    }
 
-        // At either end a neighbour is bogus and is overwritten, which is cheaper than a branch.
-        let (before, after) = (self.alive & !(u64::MAX << at), self.alive & !1 << at);
-        let previous = (before | 1).ilog2() as usize % N;
-        let with_next = table.pairs.rank(id, self.ids[first(after)]) << 8 | at as u32;
-        self.candidates[previous] = table.pairs.rank(self.ids[previous], id) << 8 | previous as u32;
-        self.candidates[at] = select_unpredictable(after == 0, NONE, with_next);
+    /// At either end a neighbour is bogus and is overwritten, which is cheaper than a branch.
+    #[inline(always)]
+    fn rank_again(&mut self, table: &MergeTable) {
+        let at = self.best as usize % N;
+        let previous = self.previous(at);
+        self.candidates[previous] = table.pairs.read(self.probes[0]) << 8 | previous as u32;
+        let with_next = table.pairs.read(self.probes[1]) << 8 | at as u32;
+        self.candidates[at] = select_unpredictable(self.alive >> at == 1, NONE, with_next);
+    }
+
+    #[inline(always)]
+    fn previous(&self, at: usize) -> usize {
+        (self.alive & !(u64::MAX << at) | 1).ilog2() as usize % N
+    }
+
+    #[inline(always)]
+    fn next(&self, at: usize) -> usize {
+        (self.alive & !1 << at).trailing_zeros() as usize % N
     }
 }

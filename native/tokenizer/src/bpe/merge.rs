@@ -8,6 +8,8 @@ use super::pairs::NO_MERGE;
 use super::table::{MergeTable, NO_ID};
 use crate::cache::Miss;
 
+/// This many words are merged in turns. More would not stay in the CPU's first cache.
+const LANES: usize = 96;
 /// Long pieces are merged a window at a time, which keeps time linear and memory flat.
 const WINDOW: usize = 4096;
 /// The tokens in the end of a window may still change, so they are merged again in the next.
@@ -56,8 +58,12 @@ impl Merger {
                 self.short.1.push(index);
             }
         }
-        (self.short.0).merge(table, text, (misses, &self.short.1), out);
-        (self.medium.0).merge(table, text, (misses, &self.medium.1), out);
+        for chosen in self.short.1.chunks(LANES) {
+            self.short.0.merge(table, text, (misses, chosen), out);
+        }
+        for chosen in self.medium.1.chunks(LANES) {
+            self.medium.0.merge(table, text, (misses, chosen), out);
+        }
     }
 
     fn merge(&mut self, table: &MergeTable, bytes: &[u8], out: &mut Vec<u32>) {

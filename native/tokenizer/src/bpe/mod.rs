@@ -15,7 +15,8 @@ use std::sync::Arc;
 
 use unicode_normalization_alignments::UnicodeNormalization;
 
-use crate::added::{Matcher, Segment};
+use crate::added::{AddedTokens, Segment};
+use crate::batch::Bare;
 use crate::cache::{BATCH, Word};
 use crate::chars;
 use crate::cpu::at_full_speed;
@@ -29,6 +30,26 @@ pub struct ByteBpe {
     prefix_space: bool,
     pattern: Pattern,
     model: ByteModel,
+}
+
+/// Texts are laid end to end, so that a batch of words can span many short ones.
+#[derive(Default)]
+pub struct Queue {
+    text: String,
+    scratch: Scratch,
+}
+
+impl Queue {
+    fn append(&mut self, parts: &[&str]) -> Range<usize> {
+        let start = self.text.len();
+        self.text.extend(parts.iter().copied());
+        start..self.text.len()
+    }
+
+    fn token(&mut self, id: u32) -> Result<()> {
+        self.scratch.words.push(Word::token(id));
+        Ok(())
+    }
 }
 
 impl ByteBpe {
@@ -48,31 +69,43 @@ impl ByteBpe {
         })
     }
 
-    /// Encodes a stretch between raw added tokens.
-    pub fn encode(
+    pub fn encode<'a>(
         &self,
-        text: &str,
-        added: &Matcher,
-        parse_special: bool,
-        scratch: &mut Scratch,
-        out: &mut Vec<u32>,
+        texts: impl Iterator<Item = Result<&'a str>>,
+        (added, parse_special): (&AddedTokens, bool),
+        queue: &mut Queue,
+        Bare { ids, ends }: &mut Bare,
     ) -> Result<()> {
-        let text = &*self.normalize(text);
-        scratch.words.clear();
-        added.split(text, parse_special, |segment| match segment {
-            Segment::Token(id) => {
-                scratch.words.push(Word::token(id));
-                Ok(())
-            }
-            Segment::Text(span) if self.prefix_space && !text[span.clone()].starts_with(' ') => {
-                self.model.flush(text, scratch, out)?;
-                let spaced = format!(" {}", &text[span]);
-                self.queue(&spaced, 0..spaced.len(), scratch, out)?;
-                self.model.flush(&spaced, scratch, out)
-            }
-            Segment::Text(span) => self.queue(text, span, scratch, out),
-        })?;
-        self.model.flush(text, scratch, out)
+        queue.text.clear();
+        queue.scratch.words.clear();
+        queue.scratch.breaks.clear();
+        queue.scratch.ends.clear();
+        for text in texts {
+            let text = text?;
+            added
+                .raw
+                .split(text, parse_special, |segment| match segment {
+                    Segment::Token(id) => queue.token(id),
+                    Segment::Text(span) => {
+                        let text = &*self.normalize(&text[span]);
+                        let start = queue.append(&[text]).start;
+                        (added.normalized).split(text, parse_special, |segment| match segment {
+                            Segment::Token(id) => queue.token(id),
+                            Segment::Text(span) if self.lacks_space(&text[span.clone()]) => {
+                                let spaced = queue.append(&[" ", &text[span]]);
+                                self.split(spaced, queue, ids)
+                            }
+                            Segment::Text(span) => {
+                                self.split(start + span.start..start + span.end, queue, ids)
+                            }
+                        })
+                    }
+                })?;
+            queue.scratch.breaks.push(queue.scratch.words.len());
+        }
+        self.model.flush(&queue.text, &mut queue.scratch, ids)?;
+        std::mem::swap(ends, &mut queue.scratch.ends);
+        Ok(())
     }
 
     fn normalize<'a>(&self, text: &'a str) -> Cow<'a, str> {
@@ -82,13 +115,16 @@ impl ByteBpe {
         }
     }
 
-    /// Queues the words of `text[span]`, and encodes them whenever the queue grows long.
+    fn lacks_space(&self, stretch: &str) -> bool {
+        self.prefix_space && !stretch.starts_with(' ')
+    }
+
+    /// Queues the words in a span of the queue's text, and encodes them whenever they are many.
     #[inline]
-    fn queue(
+    fn split(
         &self,
-        text: &str,
         mut span: Range<usize>,
-        scratch: &mut Scratch,
+        Queue { text, scratch }: &mut Queue,
         out: &mut Vec<u32>,
     ) -> Result<()> {
         while !span.is_empty() {

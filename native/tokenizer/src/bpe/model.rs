@@ -27,6 +27,9 @@ pub struct ByteModel {
 pub struct Scratch {
     /// The words that wait to be encoded.
     pub words: Vec<Word>,
+    /// Where texts end among those words, and where they have ended among the ids.
+    pub breaks: Vec<usize>,
+    pub ends: Vec<usize>,
     word_cache: WordCache<{ 1 << 18 }>,
     pieces: Pieces,
 }
@@ -55,12 +58,22 @@ impl ByteModel {
     #[inline(never)]
     pub fn flush(&self, text: &str, scratch: &mut Scratch, out: &mut Vec<u32>) -> Result<()> {
         let text = text.as_bytes();
+        let mut breaks = scratch.breaks.drain(..).peekable();
+        let mut first = 0;
         for words in scratch.words.chunks(2 * BATCH) {
             scratch.word_cache.resolve(text, words, |misses, ids| {
                 self.compute(text, misses, &mut scratch.pieces, ids)
             })?;
-            scratch.word_cache.emit(0..words.len(), out);
+            let mut done = 0;
+            while let Some(at) = breaks.next_if(|&at| at <= first + words.len()) {
+                scratch.word_cache.emit(done..at - first, out);
+                scratch.ends.push(out.len());
+                done = at - first;
+            }
+            scratch.word_cache.emit(done..words.len(), out);
+            first += words.len();
         }
+        scratch.ends.extend(breaks.map(|_| out.len()));
         scratch.words.clear();
         Ok(())
     }
@@ -78,9 +91,9 @@ impl ByteModel {
             cache,
             merger,
         } = scratch;
-        pieces.clear();
-        owners.clear();
-        for (index, miss) in misses.iter_mut().enumerate() {
+        let count = misses.len();
+        for index in 0..count {
+            let miss = &mut misses[index];
             let word = &text[miss.word.span()];
             if let Some(id) = self.whole_word(word) {
                 miss.ids = out.len()..out.len() + 1;
@@ -95,17 +108,18 @@ impl ByteModel {
                 );
                 owners.push((index, first..pieces.len()));
             }
-        }
-        if !pieces.is_empty() {
-            cache.resolve(text, pieces, |misses, ids| {
-                merger.merge_all(&self.table, text, misses, ids);
-                Ok(())
-            })?;
-        }
-        for (index, pieces) in owners.drain(..) {
-            let first = out.len();
-            cache.emit(pieces, out);
-            misses[index].ids = first..out.len();
+            if pieces.len() >= BATCH || index + 1 == count {
+                cache.resolve(text, pieces, |misses, ids| {
+                    merger.merge_all(&self.table, text, misses, ids);
+                    Ok(())
+                })?;
+                pieces.clear();
+                for (index, pieces) in owners.drain(..) {
+                    let first = out.len();
+                    cache.emit(pieces, out);
+                    misses[index].ids = first..out.len();
+                }
+            }
         }
         merger.merge_all(&self.table, text, misses, out);
         Ok(())

@@ -2,6 +2,8 @@
 
 use std::hint::select_unpredictable;
 
+use crate::cpu::prefetch;
+
 /// Ids and ranks each take this many bits of an entry.
 const BITS: u32 = 21;
 /// The rank of a pair that does not merge. Every id and every real rank is lower.
@@ -15,6 +17,12 @@ pub struct PairRanks {
     /// and most lookups need no more.
     tags: Vec<u8>,
     seed: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Probe {
+    key: u64,
+    places: [u32; 2],
 }
 
 impl PairRanks {
@@ -36,13 +44,27 @@ impl PairRanks {
 
     #[inline(always)]
     pub fn rank(&self, left: u32, right: u32) -> u32 {
+        self.read(self.probe(left, right))
+    }
+
+    /// Starts to fetch the entries that may be this pair's.
+    #[inline(always)]
+    pub fn probe(&self, left: u32, right: u32) -> Probe {
         let key = key(left, right);
+        let ([first, second], tag) = self.locate(key);
+        let places = [
+            select_unpredictable(self.tags[first] == tag, first, 0) as u32,
+            select_unpredictable(self.tags[second] == tag, second, 0) as u32,
+        ];
+        prefetch(&self.entries[places[0] as usize]);
+        prefetch(&self.entries[places[1] as usize]);
+        Probe { key, places }
+    }
+
+    #[inline(always)]
+    pub fn read(&self, Probe { key, places }: Probe) -> u32 {
         // The entry of this pair leaves just its rank; any other leaves high bits too.
-        let (places, tag) = self.locate(key);
-        let read = |at: usize| {
-            let at = select_unpredictable(self.tags[at] == tag, at, 0);
-            self.entries[at] ^ key << BITS
-        };
+        let read = |at: u32| self.entries[at as usize] ^ key << BITS;
         read(places[0]).min(read(places[1])).min(NO_MERGE.into()) as u32
     }
 

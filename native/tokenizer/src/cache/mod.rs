@@ -12,9 +12,10 @@ use crate::error::Result;
 pub use table::SHORT;
 use table::{INLINE_IDS, LONG, SPILLED, Table, hash, key_of};
 
-/// The words of one call should be about this many at most, so that they stay in the CPU's cache.
-pub const BATCH: usize = 1024;
-const GROUP: usize = 256;
+/// Enough words for one call that many are new, and few enough to stay in the CPU's cache.
+pub const BATCH: usize = 4096;
+/// The buckets of this many words are fetched while those of as many others are read.
+const GROUP: usize = 64;
 /// In place of a count of inline ids: they are those of `misses[ids[0]]`.
 const MISSED: u8 = u8::MAX;
 
@@ -49,6 +50,16 @@ pub struct Miss {
     pub ids: Range<usize>,
     pub is_worth_keeping: bool,
 }
+
+struct Probes {
+    keys: [u128; GROUP],
+    places: [u32; GROUP],
+}
+
+const NO_PROBES: Probes = Probes {
+    keys: [0; GROUP],
+    places: [0; GROUP],
+};
 
 pub struct WordCache<const BUCKETS: usize> {
     table: Table<BUCKETS>,
@@ -87,7 +98,11 @@ impl<const BUCKETS: usize> WordCache<BUCKETS> {
         if !self.misses.is_empty() {
             compute(&mut self.misses, &mut self.missed_ids)?;
         }
-        for miss in self.misses.iter().filter(|miss| miss.is_worth_keeping) {
+        let kept = self.misses.iter().filter(|miss| miss.is_worth_keeping);
+        for miss in kept.clone() {
+            prefetch(&self.table.buckets()[hash(miss.key) % BUCKETS]);
+        }
+        for miss in kept {
             let ids = &self.missed_ids[miss.ids.clone()];
             self.table.insert(&text[miss.word.span()], miss.key, ids);
         }
@@ -131,35 +146,51 @@ impl<const BUCKETS: usize> WordCache<BUCKETS> {
         at_full_speed(
             #[inline(always)]
             || {
-                let (mut keys, mut places) = ([0; GROUP], [0; GROUP]);
-                let mut unsettled = [0_u8; GROUP];
+                let mut probes = [NO_PROBES; 2];
+                let [current, next] = &mut probes;
+                let (mut current, mut next) = (current, next);
+                self.fetch(text, words, current);
                 for (first, group) in (0..).step_by(GROUP).zip(words.chunks(GROUP)) {
-                    for ((key, place), &word) in keys.iter_mut().zip(&mut places).zip(group) {
-                        *key = key_of(text, word);
-                        *place = hash(*key) as u32;
-                    }
-                    let buckets = self.table.buckets();
-                    let places = &places[..group.len()];
-                    for &place in places {
-                        prefetch(&buckets[place as usize % BUCKETS]);
-                    }
-                    let found = &mut self.found[first..][..group.len()];
-                    let counts = &mut self.counts[first..][..group.len()];
-                    let mut left = 0;
-                    for (at, (&key, &place)) in keys.iter().zip(places).enumerate() {
-                        let slot = buckets[place as usize % BUCKETS].slot(key);
-                        (found[at], counts[at]) = (slot.ids, slot.count());
-                        unsettled[left % GROUP] = at as u8;
-                        left += usize::from(!slot.has(key) | (slot.count() == LONG));
-                    }
-                    for at in unsettled[..left].iter().map(|&at| usize::from(at)) {
-                        let probe = (keys[at], places[at] as usize);
-                        (self.found[first + at], self.counts[first + at]) =
-                            self.settle(text, group[at], probe);
-                    }
+                    self.fetch(text, &words[first + group.len()..], next);
+                    self.read(text, (first, group), current);
+                    std::mem::swap(&mut current, &mut next);
                 }
             },
         );
+    }
+
+    /// Starts to fetch the buckets of the first group of `words`.
+    #[inline(always)]
+    fn fetch(&mut self, text: &[u8], words: &[Word], Probes { keys, places }: &mut Probes) {
+        for ((key, place), &word) in keys.iter_mut().zip(places.iter_mut()).zip(words) {
+            *key = key_of(text, word);
+            *place = hash(*key) as u32;
+        }
+        let buckets = self.table.buckets();
+        for &place in places.iter().take(words.len()) {
+            prefetch(&buckets[place as usize % BUCKETS]);
+        }
+    }
+
+    /// Notes what the table has for a group that begins at word `first` of the batch.
+    #[inline(always)]
+    fn read(&mut self, text: &[u8], (first, group): (usize, &[Word]), probes: &Probes) {
+        let buckets = self.table.buckets();
+        let found = &mut self.found[first..][..group.len()];
+        let counts = &mut self.counts[first..][..group.len()];
+        let mut unsettled = 0_u64;
+        for at in 0..group.len().min(GROUP) {
+            let key = probes.keys[at];
+            let slot = buckets[probes.places[at] as usize % BUCKETS].slot(key);
+            (found[at], counts[at]) = (slot.ids, slot.count());
+            unsettled |= u64::from(!slot.has(key) | (slot.count() == LONG)) << at;
+        }
+        while unsettled != 0 {
+            let at = unsettled.trailing_zeros() as usize;
+            unsettled &= unsettled - 1;
+            let probe = (probes.keys[at], probes.places[at] as usize);
+            (self.found[first + at], self.counts[first + at]) = self.settle(text, group[at], probe);
+        }
     }
 
     /// The ids and count of a word that is a known token, long, or not in the table.

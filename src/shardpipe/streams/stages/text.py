@@ -21,6 +21,7 @@ from shardpipe.text.templates import Text, chat_of, no_text, plain_fields, text_
 
 TEXT = "text"
 TARGET_SPANS = "target_spans"
+_PART_BYTES = 2 * 2**20
 
 _Result = TypeVar("_Result")
 
@@ -85,12 +86,22 @@ class CleanText(RecordStage):
     one_to_one = True
 
     def apply(self, block: Block, context: StageContext) -> Iterator[Block]:
+        return (self._clean(part, context) for part in in_parts(block))
+
+    def _clean(self, block: Block, context: StageContext) -> Block:
         block, cleaned = on_texts(clean_texts, block, context)
         columns = {**block.columns(), TEXT: cleaned}
         if TARGET_SPANS in columns:
             values = map(column_values, (block.column(TEXT), cleaned, columns[TARGET_SPANS]))
             columns[TARGET_SPANS] = list(map(spans_after_cleaning, *values))
-        yield _without_empty(Block(columns, block.origins), context)
+        return _without_empty(Block(columns, block.origins), context)
+
+
+def in_parts(block: Block) -> Iterator[Block]:
+    """Slices of a large block, such as a row group, so that its copies and ids stay small."""
+    parts = block.nbytes // _PART_BYTES if isinstance(block.data, dict) else 0
+    step = -(-len(block) // max(parts, 1))
+    return (block.slice(at, min(at + step, len(block))) for at in range(0, len(block), step))
 
 
 def with_text_field(block: Block) -> Block:

@@ -12,7 +12,7 @@ import numpy as np
 from shardpipe.columns import Columns, Ragged, column_values
 from shardpipe.engine.block import Block
 from shardpipe.engine.stage import RecordStage, StageContext
-from shardpipe.streams.stages.text import TARGET_SPANS, TEXT, on_texts
+from shardpipe.streams.stages.text import TARGET_SPANS, TEXT, in_parts, on_texts
 from shardpipe.streams.stages.token_rows import IDS, LABELS, first_tokens
 from shardpipe.text.labels import has_target, in_spans, labels_of
 from shardpipe.text.tokenizer import Documents, Tokenizer
@@ -32,6 +32,9 @@ class Tokenize(RecordStage):
     one_to_one = True
 
     def apply(self, block: Block, context: StageContext) -> Iterator[Block]:
+        return (self._tokenize(part, context) for part in in_parts(block))
+
+    def _tokenize(self, block: Block, context: StageContext) -> Block:
         block, documents = on_texts(self._encode, block, context)
         rows = Ragged(documents.ids, documents.offsets)
         columns: Columns = {IDS: rows}
@@ -48,7 +51,7 @@ class Tokenize(RecordStage):
         context.note("truncated", int(documents.truncated[kept].sum()))
         spent = {*columns, TARGET_SPANS} if self.keeps_text else {*columns, TARGET_SPANS, TEXT}
         columns |= {name: column for name, column in block.columns().items() if name not in spent}
-        yield Block(columns, block.origins).where(kept)
+        return Block(columns, block.origins).where(kept)
 
     @property
     def _frame(self) -> tuple[int, int]:
