@@ -3,12 +3,16 @@
 With apt it is about 100 MB of prose and code in English, Chinese, Japanese and Russian, from
 Debian's documentation packages. Without, it is the source of Python's standard library.
 
+Any Parquet file with a `text` column can stand in: pass it to a benchmark as `--corpus`.
+
 Usage: python benchmarks/corpus.py [FOLDER]
 """
 
 from __future__ import annotations
 
+import argparse
 import gzip
+import hashlib
 import json
 import random
 import subprocess
@@ -17,8 +21,9 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from harness import WORK
+from harness import INPUTS, WORK
 
 MANUALS = "man/*/man*/*.gz"
 # Each package, and its text files below /usr/share.
@@ -31,6 +36,19 @@ PACKAGES = {
     "manpages-ru": MANUALS,
 }
 DOCUMENT_CHARACTERS = 1800
+GROUP_ROWS = 5000
+DIGEST_ROWS = 256
+SLOW_PART = 10
+
+
+class Texts(NamedTuple):
+    """The slowest contenders do only the `first_rows` (None for all), a `share` of the bytes."""
+
+    parquet: str
+    jsonl: str
+    megabytes: float
+    share: float
+    first_rows: int | None
 
 
 def corpus(folder: Path = WORK / "corpus") -> Path:
@@ -50,12 +68,50 @@ def corpus(folder: Path = WORK / "corpus") -> Path:
     random.Random(0).shuffle(texts)
 
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "corpus.jsonl", "w", encoding="utf-8") as lines:
-        for text in texts:
-            print(json.dumps({"text": text}, ensure_ascii=False), file=lines)
+    _write_lines(folder / "corpus.jsonl", texts)
     unfinished = parquet.with_suffix(".partial")
-    pq.write_table(pa.table({"text": texts}), unfinished, row_group_size=5000)
+    pq.write_table(pa.table({"text": texts}), unfinished, row_group_size=GROUP_ROWS)
     return unfinished.rename(parquet)
+
+
+def prepared(options: argparse.Namespace) -> Texts:
+    """The corpus that the options name, cut to their scale, and stored in both formats."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
+    texts = pq.read_table(options.corpus or corpus(), columns=["text"])["text"].drop_null()
+    # Not every peer can be told to leave a special token as text.
+    texts = texts.filter(pc.invert(pc.match_substring(texts, "<|endoftext|>")))
+    table = pa.table({"text": texts[: max(1, int(len(texts) * options.scale))]})
+    (folder := INPUTS / "text").mkdir(exist_ok=True)
+    pq.write_table(table, folder / "corpus.parquet", row_group_size=GROUP_ROWS)
+    _write_lines(folder / "corpus.jsonl", table["text"].to_pylist())
+    sizes = pc.binary_length(table["text"]).to_numpy()
+    first = len(sizes) if options.whole else max(len(sizes) // SLOW_PART, 2 * DIGEST_ROWS)
+    share = float(sizes[:first].sum() / sizes.sum())
+    paths = (str(folder / name) for name in ("corpus.parquet", "corpus.jsonl"))
+    return Texts(*paths, float(sizes.sum()) / 1e6, share, None if share == 1 else first)
+
+
+def digest(ids: Any, lengths: Any, *, is_whole: bool = True) -> str:
+    """A hash for each run of rows, so that the digest of the first rows starts that of all."""
+    import numpy as np
+
+    ids, lengths = np.ascontiguousarray(ids, np.uint32), np.ascontiguousarray(lengths, np.int64)
+    offsets, hashes = np.append(0, np.cumsum(lengths)), []
+    for start in range(0, len(lengths), DIGEST_ROWS):
+        stop = min(start + DIGEST_ROWS, len(lengths))
+        if is_whole or stop - start == DIGEST_ROWS:
+            of_rows = hashlib.sha256(ids[offsets[start] : offsets[stop]])
+            of_rows.update(lengths[start:stop])
+            hashes.append(of_rows.hexdigest()[:16])
+    return "".join(hashes)
+
+
+def _write_lines(path: Path, texts: list[str]) -> None:
+    with open(path, "w", encoding="utf-8") as lines:
+        lines.writelines(f"{json.dumps({'text': text}, ensure_ascii=False)}\n" for text in texts)
 
 
 def _debian_files() -> Iterator[bytes]:

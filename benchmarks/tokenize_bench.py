@@ -1,26 +1,24 @@
 """`shardpipe tokenize`, from Parquet and from JSON Lines to zstd shards of whole documents.
 
 Every contender reads, cleans, encodes with GPT-2, appends EOS, compresses at level 3, and syncs
-its shards and their row offsets. Loading the tokenizer is not timed.
+its shards and their row offsets. Loading the tokenizer is not timed. Our shards are read back by a
+`DataLoader`. The plain script does the first tenth of the texts, unless `--whole` is given.
 """
 
 from __future__ import annotations
 
 import argparse
-import hashlib
-import io
 import itertools
 import json
 import os
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-from corpus import corpus
-from encode import PEER_VERSIONS
-from harness import OUTPUT, WORK, Case, Contender, main, peer_python, timed
+from corpus import digest, prepared
+from encode import PEER_VERSIONS, python_with
+from harness import INPUTS, OUTPUT, Case, Contender, is_wanted, main, timed
 
 MODEL, EOS = "openai-community/gpt2", 50256
 SHARD_ROWS = 10_000
@@ -28,16 +26,14 @@ JSON_BLOCK_BYTES = 8 * 2**20
 UNWANTED = "[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]"
 
 
-def _digest() -> str:
+def _digest(is_whole: bool = True) -> str:
+    import numpy as np
     import zstandard
 
-    digest = hashlib.sha256()
-    for path in sorted(OUTPUT.glob("shard_*.bin.zst")):
-        with zstandard.ZstdDecompressor().stream_reader(
-            io.BytesIO(path.read_bytes()), read_across_frames=True
-        ) as ids:
-            digest.update(ids.read())
-    return digest.hexdigest()
+    ids = b"".join(zstandard.decompress(x.read_bytes()) for x in sorted(OUTPUT.glob("*.bin.zst")))
+    ends = [np.fromfile(path, np.int64) for path in sorted(OUTPUT.glob("*.idx"))]
+    lengths = np.concatenate([np.diff(each, prepend=0) for each in ends])
+    return digest(np.frombuffer(ids, np.uint16), lengths, is_whole=is_whole)
 
 
 def _write_shard(number: int, ids: Any, lengths: Any) -> None:
@@ -53,16 +49,19 @@ def _write_shard(number: int, ids: Any, lengths: Any) -> None:
 
 
 def run_shardpipe(tokenizer: str, texts: str) -> str:
+    import torch
+
     import shardpipe as sp
     from shardpipe import TokenSink, read_corpus, tokenize  # noqa: F401
 
     loaded = sp.Tokenizer.from_pretrained(tokenizer)
     with timed():
         tokenize(texts, loaded, OUTPUT, max_length=0, batch_size=SHARD_ROWS, progress=False)
-    return _digest()
+    rows = [row["input_ids"] for row in torch.utils.data.DataLoader(sp.open(OUTPUT), None)]
+    return digest(torch.cat(rows).numpy(), [len(row) for row in rows])
 
 
-def run_plain_script(tokenizer: str, texts: str) -> str:
+def run_plain_script(tokenizer: str, texts: str, first_rows: int | None) -> str:
     """A loop over batches. `tokenizers` itself spreads each batch over the cores."""
     import numpy as np
     import pyarrow.parquet as pq
@@ -70,7 +69,7 @@ def run_plain_script(tokenizer: str, texts: str) -> str:
 
     def read() -> Iterator[str]:
         if texts.endswith(".parquet"):
-            for batch in pq.ParquetFile(texts).iter_batches(columns=["text"]):
+            for batch in pq.ParquetFile(texts).iter_batches(1000, columns=["text"]):
                 yield from batch["text"].to_pylist()
         else:
             with open(texts, encoding="utf-8") as lines:
@@ -80,14 +79,15 @@ def run_plain_script(tokenizer: str, texts: str) -> str:
     loaded.encode_special_tokens = True
     with timed():
         OUTPUT.mkdir()
-        lines = (text.replace("\r\n", "\n").replace("\r", "\n") for text in read())
+        wanted = itertools.islice(read(), first_rows)
+        lines = (text.replace("\r\n", "\n").replace("\r", "\n") for text in wanted)
         cleaned = filter(None, (unwanted.sub("", text).strip() for text in lines))
         batches = iter(lambda: list(itertools.islice(cleaned, SHARD_ROWS)), [])
         for number, batch in enumerate(batches):
             rows = [[*encoding.ids, EOS] for encoding in loaded.encode_batch_fast(batch)]
             ids = np.fromiter(itertools.chain.from_iterable(rows), np.uint16)
             _write_shard(number, ids, [len(row) for row in rows])
-    return _digest()
+    return _digest(first_rows is None)
 
 
 def _by_hand(texts: str, encode: Callable[[Any], tuple[Any, Any]]) -> str:
@@ -148,26 +148,15 @@ def run_gigatoken(tokenizer: str, texts: str, own_threads: bool) -> str:
     return _by_hand(texts, encode)
 
 
-def _peer(package: str, variant: str = "", **arguments: Any) -> Contender:
-    pinned = f"{package}=={PEER_VERSIONS[package]}"
-    python = peer_python(f"{package}-zstd", pinned, "numpy", "pyarrow", "zstandard")
-    name = f"by hand, {pinned.replace('==', ' ')}{variant}"
-    return Contender(name, globals()[f"run_{package}"], arguments, python)
-
-
-def _inputs(source: Path, scale: float) -> tuple[dict[str, Path], float]:
-    """The first `scale` of the corpus in both formats, and its megabytes of text."""
-    import pyarrow.compute as pc
-    import pyarrow.parquet as pq
-
-    table = pq.read_table(source, columns=["text"])
-    table = table.slice(0, max(1, int(len(table) * scale)))
-    (folder := WORK / "tokenize").mkdir(exist_ok=True)
-    paths = {"Parquet": folder / "corpus.parquet", "JSON Lines": folder / "corpus.jsonl"}
-    pq.write_table(table, paths["Parquet"], row_group_size=5000)
-    with open(paths["JSON Lines"], "w", encoding="utf-8") as lines:
-        lines.writelines(f"{json.dumps(row, ensure_ascii=False)}\n" for row in table.to_pylist())
-    return paths, pc.sum(pc.binary_length(table["text"])).as_py() / 1e6
+def _peers(options: argparse.Namespace) -> Iterator[Contender]:
+    variants: list[tuple[str, str, dict[str, Any]]] = [
+        ("tokenizers", "", {}),
+        ("gigatoken", "", {"own_threads": True}),
+        ("gigatoken", " serial", {"own_threads": False}),
+    ]
+    for package, variant, arguments in variants:
+        if is_wanted(name := f"by hand, {package} {PEER_VERSIONS[package]}{variant}", options):
+            yield Contender(name, globals()[f"run_{package}"], arguments, python_with(package))
 
 
 def cases(options: argparse.Namespace) -> Iterator[Case]:
@@ -175,20 +164,20 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
     from shardpipe.cores import usable_cores
 
     os.environ["RAYON_NUM_THREADS"] = str(usable_cores())
-    paths, megabytes = _inputs(options.corpus or corpus(), options.scale)
-    tokenizer = WORK / "tokenize" / "tokenizer.json"
+    texts = prepared(options)
+    (folder := INPUTS / "gpt2").mkdir(exist_ok=True)
+    tokenizer = folder / "tokenizer.json"
     tokenizer.write_text(sp.Tokenizer.from_pretrained(MODEL).to_json(), encoding="utf-8")
     tokenizer.with_name("config.json").write_text(json.dumps({"eos_token_id": EOS}))
+    first = {"first_rows": texts.first_rows}
     contenders = [
         Contender("shardpipe", run_shardpipe),
-        _peer("tokenizers"),
-        _peer("gigatoken", own_threads=True),
-        _peer("gigatoken", " serial", own_threads=False),
-        Contender("plain script, tokenizers 0.23", run_plain_script),
+        *_peers(options),
+        Contender("plain script, tokenizers 0.23", run_plain_script, first, share=texts.share),
     ]
-    for label, path in paths.items():
-        arguments = {"tokenizer": str(tokenizer), "texts": str(path)}
-        yield Case(f"tokenize, {label}", megabytes, "MB", contenders, arguments)
+    for label, path in {"Parquet": texts.parquet, "JSON Lines": texts.jsonl}.items():
+        arguments = {"tokenizer": str(tokenizer), "texts": path}
+        yield Case(f"tokenize, {label}", texts.megabytes, "MB", contenders, arguments)
 
 
 if __name__ == "__main__":
