@@ -50,6 +50,9 @@ def _to_tensor(value: Any, integer_dtype: str | None) -> torch.Tensor:
         if value.is_meta or value.is_quantized or value.is_nested or value.layout != torch.strided:
             raise Reject("not_numeric", "it is a sparse, nested, quantized or meta tensor")
         return as_tensor(value)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        # NumPy cannot read bfloat16 tensors, and its version 1 warns of all others.
+        value = [_to_numpy(_to_tensor(item, integer_dtype)) for item in value]
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
