@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use crate::frames;
 
+const PREFETCHED_LINES: usize = 64;
+
 /// Some tokens of the shard at position `shard` in a list.
 pub struct Span {
     pub shard: usize,
@@ -53,7 +55,7 @@ pub fn ids(
 ) -> Result<usize, Error> {
     let bytes = |tokens: usize| tokens.checked_mul(id_bytes).ok_or(Error::Bounds);
     let mut pieces = Vec::new();
-    for span in spans {
+    for (number, span) in spans.iter().enumerate() {
         let shard = shards.get(span.shard).ok_or(Error::Bounds)?;
         if span.tokens.start > span.tokens.end || span.tokens.end > shard.tokens {
             return Err(Error::Bounds);
@@ -61,6 +63,9 @@ pub fn ids(
         let (mut at, end) = (bytes(span.tokens.start)?, bytes(span.tokens.end)?);
         let frame_bytes = bytes(shard.frame_tokens)?;
         if frame_bytes == 0 {
+            if let Some(later) = spans.get(number + 2) {
+                prefetch(shards, later, id_bytes);
+            }
             let source = shard.file.get(at..end).ok_or(Error::Bounds)?;
             cut(&mut output, source.len())?.copy_from_slice(source);
             continue;
@@ -81,6 +86,20 @@ pub fn ids(
         return Err(Error::Bounds);
     }
     decode_pieces(shards, pieces, id_bytes)
+}
+
+/// Shuffled rows lie far apart, so each would otherwise begin with a wait for memory.
+fn prefetch(shards: &[Shard], span: &Span, id_bytes: usize) {
+    let [start, end] = [span.tokens.start, span.tokens.end].map(|at| at.saturating_mul(id_bytes));
+    let bytes = (shards.get(span.shard)).and_then(|shard| shard.file.get(start..end));
+    for _line in bytes.unwrap_or_default().chunks(64).take(PREFETCHED_LINES) {
+        // SAFETY: it is only a hint, and every x86-64 processor has it.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T1>(_line.as_ptr().cast());
+        }
+    }
 }
 
 fn decode_pieces(

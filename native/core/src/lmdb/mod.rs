@@ -8,10 +8,12 @@ mod page;
 
 use std::fs::File;
 use std::io::{ErrorKind, Result};
+use std::iter;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Mutex;
-use std::{iter, panic, thread};
+
+use rayon_core::ThreadPool;
 
 use page::{Meta, Page, Value, damaged};
 
@@ -126,26 +128,21 @@ fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> Result<()> {
         })
 }
 
-/// Threads take the next piece in turn, so one that starts late just reads less.
-fn read_in_shares(file: &File, bytes: &mut [u8], offset: u64, threads: usize) -> Result<()> {
-    if threads < 2 {
-        return read_at(file, bytes, offset);
-    }
+/// Threads take the next piece in turn, so one that wakes late just reads less.
+fn read_with_help(file: &File, bytes: &mut [u8], offset: u64, helpers: &ThreadPool) -> Result<()> {
     let pieces = Mutex::new((bytes.chunks_mut(PIECE_BYTES)).zip((offset..).step_by(PIECE_BYTES)));
     let read = || {
         let mut turns = iter::from_fn(|| pieces.lock().ok()?.next());
         turns.try_for_each(|(piece, at)| read_at(file, piece, at))
     };
-    thread::scope(|scope| {
-        let spawn = |_| thread::Builder::new().spawn_scoped(scope, read).ok();
-        let others: Vec<_> = (1..threads).filter_map(spawn).collect();
-        read()?;
-        (others.into_iter()).try_for_each(|other| {
-            other
-                .join()
-                .unwrap_or_else(|cause| panic::resume_unwind(cause))
-        })
-    })
+    let mut outcomes = Vec::from_iter((0..helpers.current_num_threads()).map(|_| Ok(())));
+    helpers.in_place_scope(|scope| {
+        for outcome in &mut outcomes {
+            scope.spawn(|_| *outcome = read());
+        }
+        read()
+    })?;
+    outcomes.into_iter().collect()
 }
 
 /// Keeps the pages from the root to the last key, which the next key mostly shares.
@@ -170,7 +167,12 @@ impl Cursor<'_> {
     }
 
     /// Copies a value that must be there, and fill `target` exactly.
-    pub fn read_into(&mut self, key: &[u8], target: &mut [u8], threads: usize) -> Result<()> {
+    pub fn read_into(
+        &mut self,
+        key: &[u8],
+        target: &mut [u8],
+        helpers: Option<&ThreadPool>,
+    ) -> Result<()> {
         let store = self.store;
         let misfit = |cause: String| damaged(format!("the key {} {cause}", key.escape_ascii()));
         match self.find(key)? {
@@ -184,12 +186,13 @@ impl Cursor<'_> {
                 target.copy_from_slice(bytes);
                 Ok(())
             }
-            Some(Value::OwnPages { first, size }) => read_in_shares(
-                &store.file,
-                target,
-                store.value_offset(first, size)?,
-                threads,
-            ),
+            Some(Value::OwnPages { first, size }) => {
+                let offset = store.value_offset(first, size)?;
+                match helpers {
+                    Some(helpers) => read_with_help(&store.file, target, offset, helpers),
+                    None => read_at(&store.file, target, offset),
+                }
+            }
         }
     }
 
