@@ -70,6 +70,11 @@ def test_a_prefetch_never_pushes_out_what_is_still_awaited(cache):
     assert held(cache) == ["e", "f", "i", "j"]
 
 
+def test_prefetches_leave_room_for_what_is_needed_now():
+    store = Cache(limit=int(4.5 * SIZE))
+    assert [store.prefetch(key, SIZE, filling(key)) for key in "abc"] == [True, True, False]
+
+
 def test_processes_share_one_fetch_and_survive_each_others_evictions(cache, tmp_path):
     def once(path):
         with open(tmp_path / "fetches", "a") as log:

@@ -58,6 +58,14 @@ def test_passing_faults_are_tried_again_and_refusals_are_not(web):
         assert len(web.requests) == 1
 
 
+def test_one_refusal_ends_the_tries_of_the_requests_beside_it(web, monkeypatch):
+    monkeypatch.setenv("SHARDPIPE_RETRY_SECONDS", "3600")
+    web.statuses = [503] * 999
+    with pytest.raises(sp.UsageError, match="no URL that fsspec knows"):
+        remote.do_each(remote.read, ["s4://b/x", f"{web.url}/a"])
+    assert len(web.requests) < 10
+
+
 def test_a_failing_server_is_no_missing_or_bad_record(web, monkeypatch, tmp_path):
     np.savez(web.folder / "a.npz", x=np.arange(3))
     sp.from_iterable([{"a": 1}]).write(sp.ParquetSink(web.folder / "data"))
@@ -133,12 +141,16 @@ def test_credentials_are_used_and_never_written_down(s3, web, monkeypatch, cache
     assert not secrets_in("".join(texts))
 
 
-def test_listed_files_carry_their_credentials_to_the_loader(s3, monkeypatch):
+def test_listed_files_carry_their_credentials_to_the_loader(s3, monkeypatch, tmp_path):
     np.save(data := io.BytesIO(), np.arange(3))
     remote.write(f"{s3.url}/a.npy", data.getvalue())
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     pipe = sp.list_files(sp.Url(s3.url, key=KEY, secret=SECRET)).load_numpy()
     assert [array.tolist() for array in pickle.loads(pickle.dumps(pipe))] == [[0, 1, 2]]
+    named = sp.list_files(sp.Url(s3.url, key=KEY, secret=SECRET)).map(lambda x: {"path": x})
+    named.dedup("path").write(sp.WebDatasetSink(tmp_path / "out"))
+    assert list(sp.open(tmp_path / "out")) == [{"path": f"{s3.url}/a.npy"}]
+    assert not secrets_in((tmp_path / "out/shard-00000.tar").read_text("latin-1"))
 
 
 def test_no_traceback_holds_credentials(s3, web, monkeypatch):

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.cli.main import main
+from shardpipe.disk import FileLock
 from shardpipe.readers import memmap_pages
 from shardpipe.storage import remote
 from support.formats import FORMATS, assert_same_rows, exact_rows, manifest_path, stored_files
@@ -45,7 +46,9 @@ def numbers(rows):
 
 
 def cached_bytes(cache):
-    return sum(int(x.stem.partition("-")[2] or 0) for x in (cache / "objects").glob("*-*[0-9t]"))
+    with FileLock(cache / "objects/lock"):
+        copies = [x for x in (cache / "objects").glob("*-*") if x.suffix != ".lock"]
+    return sum(int(x.stem.partition("-")[2]) for x in copies)
 
 
 def size_of(folder):
@@ -156,6 +159,8 @@ def test_one_file_opens_and_a_new_version_is_not_served_from_the_cache(s3, tmp_p
         sp.from_iterable([{"a": first}]).write(sp.ParquetSink(tmp_path / str(first)))
         remote.upload(tmp_path / f"{first}/part-00000.parquet", url := f"{s3.url}/x.parquet")
         assert int(sp.open(url)[0]["a"]) == first
+    remote.copy(url, f"{s3.url}/spark/table.parquet/part-0.parquet")
+    assert int(sp.open(f"{s3.url}/spark")[0]["a"]) == 5
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import os
 import sys
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -160,6 +161,16 @@ def test_a_missing_extra_names_its_install_command(url, module, extra, monkeypat
     monkeypatch.setattr(remote, "_stores", {})
     with pytest.raises(sp.MissingExtraError, match=rf"pip install 'shardpipe\[{extra}\]'"):
         sp.read_jsonl(url)
+
+
+def test_a_pickled_table_is_read_by_url(web, tmp_path):
+    recipe_command("pairs", folder := web.folder / "in", size=2)
+    pd.read_json(folder / "table.jsonl", lines=True, dtype=False).to_pickle(folder / "t.pkl.gz")
+    inputs, settings = (
+        (f"{web.url}/in/t.pkl.gz", f"{web.url}/in/clips"),
+        {"frames": 8, "vae_dim": 4},
+    )
+    assert sp.pairs(*inputs, tmp_path / "out", settings=sp.PairSettings(**settings)).written == 4
 
 
 def test_an_unknown_scheme_is_refused():

@@ -30,6 +30,7 @@ from shardpipe.engine.workspace import Workspace, read_json
 from shardpipe.errors import DamagedDataError, OutputError, OutputExistsError, ShardpipeWarning
 from shardpipe.storage import remote
 from shardpipe.storage.lease import Lease
+from shardpipe.storage.retrying import giving_up_on
 from shardpipe.storage.urls import Url, is_url
 
 _UPLOADS_AT_ONCE = 8
@@ -57,10 +58,10 @@ class RemoteWorkspace(Workspace):
 
     def __init__(self, sink: Sink, command: str | None = None) -> None:
         self._url = Url(sink.path)
-        if self._url.is_web or self._url.scheme == "hf":
+        if self._url.is_web or self._url.scheme in ("hf", "file"):
             raise OutputError(
-                f"{self._url} can be read, but not written. Write to a folder, s3:// or gs://, "
-                "and upload the result."
+                f"{self._url} can be read, but not written. Name a local folder, or an s3:// or "
+                "gs:// URL."
             )
         super().__init__(sink, command)
         self._work = work_url(self._url, sink.part)
@@ -135,7 +136,8 @@ class RemoteWorkspace(Workspace):
 
     def _resume(self) -> dict[str, Any] | None:
         journal: dict[str, Any] | None = read_json(self.folder / "journal.json")
-        self._uploads = AppendFile(self.folder / "uploads.jsonl", journal and journal["uploads"])
+        committed = journal["uploads"] if journal else None
+        self._uploads = AppendFile(self.folder / "uploads.jsonl", committed)
         self._send(self._committed_files())
         return journal
 
@@ -160,7 +162,8 @@ class RemoteWorkspace(Workspace):
 
         def move(name: str) -> None:
             if not self._closing.is_set():
-                uploader.upload(self.staged, [name])
+                with giving_up_on(self._closing):
+                    uploader.upload(self.staged, [name])
                 (self.staged / name).unlink()
 
         if here := [name for name in names if (self.staged / name).exists()]:

@@ -27,6 +27,7 @@ _COPY = re.compile(r"[0-9a-f]{32}-(\d+)(\.part)?")
 _BLOCK_BYTES = 4096
 _AWAITED_SECONDS = 900  # a prefetched copy is dated this far ahead, so that it goes last
 _AWAITED_SHARE = 0.5
+_LARGE_SHARE = 1 / 256
 _SHARE_AFTER_EVICTION = 0.9  # so that small files do not each cost a scan
 
 _pins = threading.local()
@@ -101,7 +102,9 @@ class Cache:
             total = int(counter.read_bytes())
         except (FileNotFoundError, ValueError):
             total = limit
-        if total + weight > limit:
+        # A few large prefetches could fill the cache before any of them may be evicted.
+        may_crowd = not is_needed and weight > _LARGE_SHARE * limit
+        if total + weight > (_AWAITED_SHARE * limit if may_crowd else limit):
             copies, now = _scan(folder), time.time()
             total = sum(copy.weight for copy in copies)
             if not is_needed:

@@ -15,6 +15,7 @@ from typing import Any
 
 from shardpipe.errors import NoInputError, OutputError
 from shardpipe.storage import remote
+from shardpipe.storage.retrying import giving_up_on
 from shardpipe.storage.urls import Url
 
 LAPSE_SECONDS = 120
@@ -59,7 +60,8 @@ class Lease:
 
     def _renew(self) -> None:
         while not self._released.wait(_RENEWAL_SECONDS):
-            with contextlib.suppress(OSError):  # the writer's own next check reports it
+            # The writer's own next check reports a fault.
+            with contextlib.suppress(OSError), giving_up_on(self._released):
                 self.check()
                 self._write()
 
@@ -68,6 +70,6 @@ class Lease:
         renewer, self._renewer = self._renewer, None
         if renewer is not None:
             renewer.join()
-            with contextlib.suppress(OSError):  # then it lapses
+            with contextlib.suppress(OSError), giving_up_on(self._released):  # then it lapses
                 self.check()
                 remote.remove(self.url)

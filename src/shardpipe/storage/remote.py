@@ -13,13 +13,13 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TypeVar
 
 from shardpipe.disk import AppendFile, FileSum
 from shardpipe.errors import DamagedDataError, NoInputError, StorageError
-from shardpipe.storage.retrying import Result, retried
+from shardpipe.storage.retrying import Result, giving_up_on, retried
 from shardpipe.storage.stores import PIECE_BYTES, Listing, Stat, Store
 from shardpipe.storage.urls import Url
 from shardpipe.storage.web_store import WebStore
@@ -152,19 +152,36 @@ def remove_folder(url: str) -> None:
 def each(
     request: Callable[[Item], Result], items: Iterable[Item], threads: int = REQUESTS_AT_ONCE
 ) -> Iterator[Result]:
-    """`map`, with several requests under way. An error stops those that have not begun."""
+    """`map`, with several requests under way. After an error none begins or is tried again."""
     items = list(items)
     if len(items) < 2:
         yield from map(request, items)
         return
     under_way: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(threads, "shardpipe-storage") as pool:
+    abandoned = threading.Event()
+
+    def serve(item: Item, future: Future[Result]) -> None:
+        try:
+            with giving_up_on(abandoned):
+                future.set_result(request(item))
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
         for item in items:
             if len(under_way) == threads:
-                yield under_way.popleft().result()
-            under_way.append(pool.submit(request, item))
+                yield under_way[0].result()
+                under_way.popleft()
+            # A pool's threads would hold up an exit for as long as a prefetch keeps trying.
+            future: Future[Result] = Future()
+            threading.Thread(target=serve, args=(item, future), daemon=True).start()
+            under_way.append(future)
         while under_way:
-            yield under_way.popleft().result()
+            yield under_way[0].result()
+            under_way.popleft()
+    finally:
+        abandoned.set()
+        wait(under_way)
 
 
 def do_each(

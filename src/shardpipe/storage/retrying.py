@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -26,12 +29,23 @@ _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|cookie|credential", re.
 _SHORTEST_SECRET = 6
 _CAUSE_CHARS = 300
 _jitter = random.SystemRandom()  # the user's seeded generator is left alone
+_stop: ContextVar[threading.Event] = ContextVar("stop")
+
+
+@contextlib.contextmanager
+def giving_up_on(event: threading.Event) -> Iterator[None]:
+    """Once `event` is set, a request that this thread makes in the block is not tried again."""
+    token = _stop.set(event)
+    try:
+        yield
+    finally:
+        _stop.reset(token)
 
 
 def retried(url: Url, verb: str, request: Callable[[], Result]) -> Result:
     """The result of `request`. It raises `NoInputError` for what is missing, or `StorageError`."""
     patience, pause = _patience(), _FIRST_PAUSE
-    first_fault, tries = None, 0
+    first_fault, tries, stop = None, 0, _stop.get(threading.Event())
     while True:
         try:
             return request()
@@ -40,10 +54,10 @@ def retried(url: Url, verb: str, request: Callable[[], Result]) -> Result:
         except Exception as error:  # each store's client has errors of its own
             first_fault, tries = first_fault or time.monotonic(), tries + 1
             left = first_fault + patience - time.monotonic()
-            failure = _failure(url, verb, error, tries, can_wait=left > 0)
+            failure = _failure(url, verb, error, tries, can_wait=left > 0 and not stop.is_set())
         if failure is not None:
             raise failure  # out here it has no context, which might show the whole URL
-        time.sleep(min(pause * _jitter.uniform(0.5, 1.5), left))
+        stop.wait(min(pause * _jitter.uniform(0.5, 1.5), left))
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
