@@ -1,0 +1,28 @@
+import contextlib
+import importlib.util
+
+import pytest
+from cluster.ray_host import Host
+
+from benchmarks.private_ray import namespace_prefix
+
+pytest.register_assert_rewrite(
+    *(f"cluster.{name}_on_ray" for name in ("faults", "graphs", "object_storage", "recipes"))
+)
+
+
+@pytest.fixture(scope="session")
+def namespace():
+    """What to put before any command that starts or joins Ray."""
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("ray is not installed")
+    if (prefix := namespace_prefix()) is None:
+        pytest.skip("Ray runs only in a network namespace, and `unshare --net` cannot make one")
+    return prefix
+
+
+@pytest.fixture(scope="module")
+def host(namespace, private_cache):
+    """One cluster of two nodes for all tests."""
+    with contextlib.closing(Host(namespace)) as host:
+        yield host
