@@ -118,7 +118,8 @@ def _move(names: list[str], source: Path, destination: Path) -> None:
             if os.path.lexists(source / name):
                 make_folder((destination / name).parent)
                 os.rename(source / name, destination / name)
-        for folder in _folders(source, group) | _folders(destination, group):
+        # A file must be durable in its new place before it is durably gone from the old.
+        for folder in (*_folders(destination, group), *_folders(source, group)):
             if folder.is_dir():
                 sync_path(folder)
 

@@ -15,14 +15,13 @@ from shardpipe.extras import require
 from shardpipe.storage.inputs import Found, find_inputs
 from shardpipe.storage.urls import is_url
 from shardpipe.streams.pipe import Pipe, from_source
-from shardpipe.streams.sources.memory import as_only_worker
+from shardpipe.streams.sources.memory import unsharded
 from shardpipe.streams.sources.parquet_files import arrow_block
 
 _BATCH_ROWS = 1024
 _SPLITS = 64
 _SAME_DATA_OPTIONS = ("token", "storage_options", "download_config", "cache_dir")
 _UNTRANSFORMED = ("ExamplesIterable", "ArrowExamplesIterable")
-_END = object()
 
 
 def read_huggingface(
@@ -165,13 +164,7 @@ class StreamSource(RecordSource):
         return Place(self._shown if split is None else f"{self._shown}, shard {split}")
 
     def read(self, split: int | None) -> Iterator[Any]:
-        records = iter(self._shard(split))
-        while True:
-            with as_only_worker():
-                record = next(records, _END)
-            if record is _END:
-                return
-            yield record
+        return unsharded(iter(self._shard(split)))
 
     def pieces(self, split: int | None) -> Iterator[Block]:
         stream = self._stream

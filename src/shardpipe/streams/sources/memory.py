@@ -141,7 +141,7 @@ class IterableSource(RecordSource):
     def read(self, split: None) -> Iterator[Any]:
         if isinstance(self.data, IterDataPipe):
             _fix_shuffles(self.data)
-        with as_only_worker():
+        with _as_only_worker():
             records = iter(self.data if isinstance(self.data, Iterable) else self.data())
         if records is self.data and not hasattr(records, "reset"):
             if self._is_spent:
@@ -152,7 +152,7 @@ class IterableSource(RecordSource):
             self._is_spent = True
         if torch_worker.get_worker_info() is None:
             return records
-        return _unsharded(records)
+        return unsharded(records)
 
 
 def _fix_shuffles(datapipe: IterDataPipe[Any]) -> None:
@@ -169,7 +169,7 @@ def _fix_shuffles(datapipe: IterDataPipe[Any]) -> None:
 
 
 @contextlib.contextmanager
-def as_only_worker() -> Iterator[None]:
+def _as_only_worker() -> Iterator[None]:
     """Hide the `DataLoader` worker from foreign code, which would shard itself a second time."""
     info, torch_worker._worker_info = torch_worker._worker_info, None
     try:
@@ -178,9 +178,9 @@ def as_only_worker() -> Iterator[None]:
         torch_worker._worker_info = info
 
 
-def _unsharded(records: Iterator[Any]) -> Iterator[Any]:
+def unsharded(records: Iterator[Any]) -> Iterator[Any]:
     while True:
-        with as_only_worker():
+        with _as_only_worker():
             record = next(records, _END)
         if record is _END:
             return
