@@ -36,9 +36,24 @@ def test_memory_is_lent_again_only_after_its_last_view_is_gone():
     assert _native.recycled_words(50_000).ctypes.data == address
 
 
-def test_widening_stays_inside_its_input():
-    ids = np.array([1, 65535, 3], np.uint16)
-    assert [run.tolist() for run in _native.widen_runs(ids, [0, 0, 2])] == [[], [1, 65535]]
-    for edges in ([0, 4], [2, 1]):
-        with pytest.raises(IndexError):
-            _native.widen_runs(ids, edges)
+@pytest.mark.parametrize("rows", [3, 40_000])
+def test_widening_keeps_every_id(rows):
+    for dtype in (np.uint16, np.uint32):
+        ids = np.tile(np.array([0, 1, np.iinfo(dtype).max, 2, 3], dtype), rows)
+        np.testing.assert_array_equal(_native.widen_ids(ids), ids.astype(np.int64), strict=True)
+
+
+def test_batches_are_alike_however_late_they_are_widened(tmp_path):
+    table = np.arange(70 * 9).reshape(70, 9)
+    reader = store(tmp_path / "out", [{"input_ids": row} for row in table], dtype="uint16")
+    pipe, expected = (
+        reader.stream().batch(8),
+        [table[at : at + 8].tolist() for at in range(0, 70, 8)],
+    )
+    for variant in (pipe, pipe.map(dict), pipe.shuffle(1), reader.stream().filter(bool).batch(8)):
+        assert [batch["input_ids"].tolist() for batch in sp.Loader(variant)] == expected
+    batches = iter(loader := sp.Loader(pipe))
+    next(batches), next(batches)
+    with sp.Loader(pipe, 1, processes=True) as resumed:
+        resumed.load_state_dict(loader.state_dict())
+        assert [batch["input_ids"].tolist() for batch in resumed] == expected[2:]

@@ -9,20 +9,21 @@ use std::sync::Mutex;
 
 use numpy::ndarray::ArrayViewMut1;
 use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1};
-use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use shardpipe_core::gather;
 
 /// Smaller buffers are cheap to allocate, and larger ones are rare and get huge pages from NumPy.
 const RECYCLED_WORDS: std::ops::RangeInclusive<usize> = 1 << 12..=1 << 20;
 const MOST_SPARE_WORDS: usize = 6 << 20;
+/// Widening these takes less time than getting the GIL back from another thread.
+const IDS_UNDER_THE_GIL: usize = 1 << 17;
 
 /// Locked only under the GIL, so never while Python forks.
 static SPARE: Mutex<VecDeque<Vec<i64>>> = Mutex::new(VecDeque::new());
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(recycled_words, module)?)?;
-    module.add_function(wrap_pyfunction!(widen_runs, module)?)
+    module.add_function(wrap_pyfunction!(widen_ids, module)?)
 }
 
 #[pyclass(module = "shardpipe._native")]
@@ -66,35 +67,28 @@ fn recycled_words(py: Python<'_>, words: usize) -> PyResult<Bound<'_, PyArray1<i
 enum Ids<'py> {
     Narrow(PyReadonlyArray1<'py, u16>),
     Wide(PyReadonlyArray1<'py, u32>),
-    Full(PyReadonlyArray1<'py, i64>),
 }
 
-/// Each run of ids between neighbouring `edges`, as an int64 array of its own.
+/// The ids as an int64 array.
 #[pyfunction]
-fn widen_runs<'py>(ids: Ids<'py>, edges: Vec<usize>) -> PyResult<Vec<Bound<'py, PyArray1<i64>>>> {
+fn widen_ids<'py>(ids: Ids<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
     match ids {
-        Ids::Narrow(ids) => widen(ids.py(), ids.as_slice()?, &edges),
-        Ids::Wide(ids) => widen(ids.py(), ids.as_slice()?, &edges),
-        Ids::Full(ids) => widen(ids.py(), ids.as_slice()?, &edges),
+        Ids::Narrow(ids) => widen(ids.py(), ids.as_slice()?),
+        Ids::Wide(ids) => widen(ids.py(), ids.as_slice()?),
     }
 }
 
 fn widen<'py, Id: Copy + Sync + Into<i64>>(
     py: Python<'py>,
     ids: &[Id],
-    edges: &[usize],
-) -> PyResult<Vec<Bound<'py, PyArray1<i64>>>> {
-    let runs: Option<Vec<_>> = edges.windows(2).map(|at| ids.get(at[0]..at[1])).collect();
-    let runs = runs.ok_or_else(|| PyIndexError::new_err("a run lies outside the ids"))?;
-    let arrays = runs.iter().map(|run| recycled_words(py, run.len()));
-    let arrays = arrays.collect::<PyResult<Vec<_>>>()?;
-    // SAFETY: nothing else refers to the new arrays yet.
-    let outputs = arrays.iter().map(|array| unsafe { array.as_slice_mut() });
-    let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
-    py.detach(|| {
-        for (run, output) in runs.into_iter().zip(outputs) {
-            gather::widen(run, output);
-        }
-    });
-    Ok(arrays)
+) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    let array = recycled_words(py, ids.len())?;
+    // SAFETY: nothing else refers to the new array yet.
+    let output = unsafe { array.as_slice_mut() }?;
+    if ids.len() <= IDS_UNDER_THE_GIL {
+        gather::widen(ids, output);
+    } else {
+        py.detach(|| gather::widen(ids, output));
+    }
+    Ok(array)
 }

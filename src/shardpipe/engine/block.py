@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,10 @@ class Block:
         if isinstance(self.data, list):
             return self.data
         return columns_to_records(self.data) if self.data else [{} for _ in range(len(self))]
+
+    def iterate(self) -> Iterator[Any]:
+        """The records, from an iterator that knows how many are left."""
+        return iter(self.records())
 
     def columns(self) -> Columns:
         """Every field as a column. Records must be dicts with the same fields."""
@@ -124,6 +129,47 @@ class Block:
         return SchemaError(
             f"{self.origins[index]} has no field {name!r}. Its fields are {list(record)}."
         )
+
+
+class DeferredBlock(Block):
+    """Records that grow when they are made, as token batches do when their ids become int64.
+
+    A consumer makes each as it takes it, in memory that is still in its cache. Any other use makes
+    them all. `nbytes` is what they hold until then.
+    """
+
+    __slots__ = ("_made", "_make", "_nbytes")
+
+    def __init__(self, make: Callable[[int], Any], origins: Origins, nbytes: int) -> None:
+        self._make, self.origins, self._nbytes = make, origins, nbytes
+        self._made: list[Any] | None = None
+
+    @property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        if self._made is None:
+            self._made = list(self.iterate())
+        return self._made
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes if self._made is None else super().nbytes
+
+    def iterate(self) -> Iterator[Any]:
+        return _Making(self._make, len(self)) if self._made is None else iter(self._made)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Block, (self.data, self.origins)
+
+
+class _Making(Iterator[Any]):
+    def __init__(self, make: Callable[[int], Any], count: int) -> None:
+        self._make, self._numbers = make, iter(range(count))
+
+    def __next__(self) -> Any:
+        return self._make(next(self._numbers))
+
+    def __length_hint__(self) -> int:
+        return length_hint(self._numbers)
 
 
 EMPTY = Block([], Origins.concat([]))

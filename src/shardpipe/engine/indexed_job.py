@@ -43,7 +43,24 @@ class IndexedJob:
             block = Block(self.rows.take(task.indices), origins)
         for start in range(0, len(block), size * self.steps_per_block):
             part = block.slice(start, min(start + size * self.steps_per_block, len(block)))
-            yield from self._steps(part, size, task.first_step + start // size, task.base)
+            first_step = task.first_step + start // size
+            if self.batching and not (self.before.stages or self.after.stages):
+                yield self._batched(part, self.batching, first_step, task.base)
+            else:
+                yield from self._steps(part, size, first_step, task.base)
+
+    def _batched(
+        self, block: Block, batching: tuple[str, BatchingStage], first_step: int, base: int
+    ) -> Step:
+        """With no map to reject a row, nobody need keep track of which steps are left."""
+        (label, stage), rows = batching, len(block)
+        offsets = np.array([*range(0, rows, stage.size), rows])
+        context = StageContext(label, stage.kind, self.epoch)
+        context.count.rows_in, context.count.rows_out = rows, len(offsets) - 1
+        with context.blaming(block.origins):
+            block = stage.batches(block, offsets, context)
+        tally = (Count(self.label, "source", rows, rows), context.flush())
+        return Step(block, {"base": base, "steps": first_step + len(block)}, tally)
 
     def _steps(self, block: Block, size: int, first_step: int, base: int) -> Steps:
         steps = first_step + np.arange(len(block)) // size

@@ -76,13 +76,12 @@ class Reading:
                 if step is None:
                     return
                 self._account(step.tally)
-                records = step.block.records()
-                self._before, self._size = self._resting.state, len(records)
-                self._resting, self._rest = Position(step.state), iter(records)
-                self.report.written += len(records) - skip
+                self._before, self._size = self._resting.state, len(step.block)
+                self._resting, self._rest = Position(step.state), step.block.iterate()
+                self.report.written += self._size - skip
                 next(itertools.islice(self._rest, skip, skip), None)
                 skip = 0
-                del step, records  # so that the next block can reuse their memory
+                del step  # so that the next block can reuse its memory
                 yield from self._rest
 
     def _steps(self, prepare: Callable[[Block], Block] | None) -> Steps:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 
 from shardpipe import _native
 from shardpipe.columns import Column, Indices, Ragged, column_values
-from shardpipe.engine.block import Block
+from shardpipe.engine.block import Block, DeferredBlock
 from shardpipe.engine.stage import BatchingStage, Drained, RecordStage, StageContext, WindowStage
 from shardpipe.formats.fields import as_tensor
 from shardpipe.streams.stages.mapping import expand
@@ -36,6 +36,24 @@ class Batch(BatchingStage):
         if (lengths := uneven_lengths(block)) is not None:
             return [_collate_packed(block.slice(a, b), lengths[a:b], context) for a, b in spans]
         return _collate_block(block, spans, context)
+
+    def batches(self, block: Block, offsets: Indices, context: StageContext) -> Block:
+        tables = block.data if isinstance(block.data, dict) and not self.collate else {}
+        tokens = {name: x for name, x in tables.items() if _is_table_of_tokens(x)}
+        if not tokens or len(tokens) < len(tables):
+            return super().batches(block, offsets, context)
+        edges = offsets.tolist()
+
+        def make(at: int) -> dict[str, torch.Tensor]:
+            return {name: _widen(rows, edges[at], edges[at + 1]) for name, rows in tokens.items()}
+
+        return DeferredBlock(make, block.origins.take(offsets[:-1]), block.nbytes)
+
+
+def _is_table_of_tokens(column: Any) -> TypeGuard[Ragged]:
+    if not isinstance(column, Ragged) or not len(column):
+        return False
+    return bool((column.lengths == column.offsets[1]).all())
 
 
 def _collate_block(block: Block, spans: list[tuple[int, int]], context: StageContext) -> list[Any]:
@@ -65,21 +83,20 @@ def pad_and_collate(
 def _collate_column(
     column: Column, spans: list[tuple[int, int]], block: Block, context: StageContext
 ) -> Sequence[Any]:
-    if isinstance(column, Ragged) and (column.lengths == column.offsets[1]).all():
-        return _widen(column, spans)
+    if _is_table_of_tokens(column):
+        return [_widen(column, start, stop) for start, stop in spans]
     if isinstance(column, torch.Tensor):
         return list(column.split([stop - start for start, stop in spans]))
     return _collate_spans(collate, column_values(column), spans, block, context)
 
 
-def _widen(rows: Ragged, spans: list[tuple[int, int]]) -> list[torch.Tensor]:
-    """Consecutive runs of rows of one length, each as an int64 table with memory of its own."""
-    width = int(rows.offsets[1])
-    dtype = rows.values.dtype if rows.values.dtype in (np.uint16, np.uint32) else np.int64
-    edges = [spans[0][0] * width, *(stop * width for _, stop in spans)]
-    runs = _native.widen_runs(np.require(rows.values, dtype, ["C", "A"]), edges)
-    shaped = (run.reshape(b - a, width) for run, (a, b) in zip(runs, spans, strict=True))
-    return list(map(torch.from_numpy, shaped))
+def _widen(rows: Ragged, start: int, stop: int) -> torch.Tensor:
+    """A run of rows of one length, as an int64 table with memory of its own."""
+    width = rows.offsets.item(1)
+    ids = rows.values[start * width : stop * width]
+    if ids.dtype.char not in "HI" or not (ids.dtype.isnative and ids.flags.carray):
+        return torch.from_numpy(ids.astype(np.int64).reshape(stop - start, width))
+    return torch.from_numpy(_native.widen_ids(ids).reshape(stop - start, width))
 
 
 def _collate_spans(
