@@ -57,7 +57,8 @@ def run_shardpipe(tokenizer: str, texts: str) -> str:
     loaded = sp.Tokenizer.from_pretrained(tokenizer)
     with timed():
         tokenize(texts, loaded, OUTPUT, max_length=0, batch_size=SHARD_ROWS, progress=False)
-    rows = [row["input_ids"] for row in torch.utils.data.DataLoader(sp.open(OUTPUT), None)]
+    loader = torch.utils.data.DataLoader(sp.open(OUTPUT), 1000, collate_fn=list)
+    rows = [row["input_ids"] for batch in loader for row in batch]
     return digest(torch.cat(rows).numpy(), [len(row) for row in rows])
 
 

@@ -2,8 +2,8 @@
 
 pub mod frames;
 pub mod gather;
-pub mod json_lines;
 pub mod halves;
+pub mod json_lines;
 pub mod keys;
 pub mod lmdb;
 pub mod npz;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard};
 use std::thread;
 
 use crate::error::Result;
@@ -12,6 +12,8 @@ use crate::pages;
 
 /// Small enough that a job's ids are still in the CPU's cache when they are gathered.
 const JOB_BYTES: usize = 32 << 10;
+/// With more finished jobs than this, threads wait for the gathering to catch up.
+const MOST_WAITING: usize = 256;
 /// `malloc` recycles buffers up to this size. Larger ones are fresh pages every time.
 const RECYCLED_BYTES: usize = 16 << 20;
 
@@ -85,13 +87,20 @@ impl Rows<u32> {
 pub struct Jobs<T> {
     ranges: Vec<Range<usize>>,
     claimed: AtomicUsize,
+    done: Mutex<Done>,
     output: Mutex<Output<T>>,
 }
 
 struct Output<T> {
     rows: Result<Rows<T>>,
     next_job: usize,
+}
+
+/// Apart from the output, so that no thread waits while another faults its pages in.
+#[derive(Default)]
+struct Done {
     waiting: BTreeMap<usize, Result<Rows<u32>>>,
+    spare: Vec<Rows<u32>>,
 }
 
 /// Calls `worker` on up to `threads` threads; each should call [`Jobs::work`].
@@ -108,7 +117,9 @@ pub fn run<T: Id>(
         }
         worker(&jobs);
     });
-    let mut rows = jobs.output.into_inner().expect("no worker panicked").rows?;
+    let mut output = jobs.output.into_inner().expect("no worker panicked");
+    output.gather(&jobs.done);
+    let mut rows = output.rows?;
     match is_recycled(&rows.ids) {
         // Shrunk in place, it would not be: `malloc` goes by the sizes that it has seen freed.
         true => rows.ids = rows.ids.to_vec(),
@@ -141,11 +152,11 @@ impl<T: Id> Jobs<T> {
         let output = Output {
             rows: Ok(rows),
             next_job: 0,
-            waiting: BTreeMap::new(),
         };
         Self {
             ranges,
             claimed: AtomicUsize::new(0),
+            done: Mutex::default(),
             output: Mutex::new(output),
         }
     }
@@ -156,7 +167,7 @@ impl<T: Id> Jobs<T> {
         frame: &Frame,
         mut encode: impl FnMut(Range<usize>, &mut Bare) -> Result<()>,
     ) {
-        let (mut bare, mut spare) = (Bare::default(), None);
+        let mut bare = Bare::default();
         loop {
             let job = self.claimed.fetch_add(1, Relaxed);
             let Some(texts) = self.ranges.get(job).cloned() else {
@@ -165,6 +176,7 @@ impl<T: Id> Jobs<T> {
             bare.ids.clear();
             bare.ends.clear();
             let outcome = encode(texts, &mut bare).map(|()| {
+                let spare = locked(&self.done).spare.pop();
                 let mut rows = spare.unwrap_or_else(|| Rows::with_capacity(0));
                 rows.fill(&bare, frame);
                 rows
@@ -172,26 +184,37 @@ impl<T: Id> Jobs<T> {
             if outcome.is_err() {
                 self.claimed.store(self.ranges.len(), Relaxed);
             }
-            let mut output = self.output.lock().expect("no worker panicked");
-            spare = output.deliver(job, outcome);
+            let mut done = locked(&self.done);
+            done.waiting.insert(job, outcome);
+            let is_behind = done.waiting.len() > MOST_WAITING;
+            drop(done);
+            if is_behind {
+                locked(&self.output).gather(&self.done);
+            } else if let Ok(mut output) = self.output.try_lock() {
+                output.gather(&self.done);
+            }
         }
     }
 }
 
 impl<T: Id> Output<T> {
-    /// Appends every job whose turn has come, and returns a buffer that is free again.
-    fn deliver(&mut self, job: usize, rows: Result<Rows<u32>>) -> Option<Rows<u32>> {
-        self.waiting.insert(job, rows);
-        let mut spare = None;
-        while let Ok(all) = &mut self.rows
-            && let Some(next) = self.waiting.remove(&self.next_job)
-        {
-            self.next_job += 1;
+    /// Appends every job whose turn has come.
+    fn gather(&mut self, done: &Mutex<Done>) {
+        while let Ok(all) = &mut self.rows {
+            let next = locked(done).waiting.remove(&self.next_job);
             match next {
-                Ok(rows) => all.append(spare.insert(rows)),
-                Err(error) => self.rows = Err(error),
+                None => return,
+                Some(Err(error)) => self.rows = Err(error),
+                Some(Ok(rows)) => {
+                    all.append(&rows);
+                    locked(done).spare.push(rows);
+                }
             }
+            self.next_job += 1;
         }
-        spare
     }
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no worker panicked")
 }

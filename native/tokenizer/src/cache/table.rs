@@ -97,14 +97,14 @@ impl<const BUCKETS: usize> Table<BUCKETS> {
 
     #[inline(always)]
     pub fn insert(&mut self, word: &[u8], key: u128, ids: &[u32]) {
-        let (count, ids) = match word.len() {
-            ..=SHORT if ids.len() <= INLINE_IDS => {
+        let (count, ids) = match word.len() <= SHORT {
+            true if ids.len() <= INLINE_IDS => {
                 let inline = std::array::from_fn(|i| ids.get(i).copied().unwrap_or(0));
                 (ids.len() as u8, inline)
             }
-            ..=SHORT => (SPILLED, self.spill(&[], ids)),
-            ..=LONGEST => (LONG, self.spill(word, ids)),
-            _ => return,
+            true => (SPILLED, self.spill(&[], ids)),
+            false if word.len() <= LONGEST => (LONG, self.spill(word, ids)),
+            false => return,
         };
         self.inserted = self.inserted.wrapping_add(1);
         let may_push_out = self.inserted.is_multiple_of(TURNOVER);
