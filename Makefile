@@ -16,7 +16,7 @@ ifneq ($(shell cat $(INSTALLED) 2>/dev/null)$(wildcard $(NATIVE)),$(CURDIR)$(NAT
 .PHONY: $(INSTALLED)
 endif
 
-.PHONY: demo test lint format bench soak dist check-dist install
+.PHONY: demo test lint format bench soak dist check-dist install s3-server
 
 demo: install
 	$(BIN)/shardpipe demo
@@ -65,6 +65,12 @@ $(ORACLES): Makefile | $(BIN)/python
 	$(PIP_APART) $(VENV)/zarr2 'zarr==2.18.*' 'numcodecs<0.16' asciitree fasteners deprecated wrapt
 	$(PIP_APART) $(VENV)/megatron 'megatron-core>=0.15,<0.17'
 	touch $@
+
+# Without it, `make test` skips the tests of object storage.
+s3-server: | $(VENV)/tools/bin/rclone
+
+$(VENV)/tools/bin/rclone: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/tools --channel conda-forge rclone
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -22,7 +22,7 @@ def find_rclone():
     places = os.pathsep.join([f"{sys.prefix}/tools/bin", os.environ.get("PATH", "")])
     if program := shutil.which("rclone", path=places):
         return program
-    reason = "rclone is not installed: micromamba create -p VENV/tools -c conda-forge rclone"
+    reason = "rclone is not installed: run make s3-server"
     return pytest.fail(reason) if os.environ.get("CI") == "true" else pytest.skip(reason)
 
 
