@@ -79,6 +79,7 @@ from .streams.sources.corpus import read_corpus as read_corpus
 from .streams.sources.huggingface import read_huggingface as read_huggingface
 from .streams.sources.listing import list_files as list_files
 from .streams.sources.memory import from_iterable as from_iterable
+from .streams.sources.reading import FileOptions as FileOptions
 from .streams.sources.reading import read_csv as read_csv
 from .streams.sources.reading import read_files as read_files
 from .streams.sources.reading import read_json as read_json

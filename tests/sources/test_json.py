@@ -103,7 +103,8 @@ def test_json_holds_an_array_one_record_or_lines(tmp_path, tiny_pieces):
         assert list(sp.read_json(put(tmp_path / name, text))) == rows
         assert list(sp.read_json(put(tmp_path / f"{name}.gz", text.encode("utf-16")))) == rows
     nested = put(tmp_path / "c.json", json.dumps({"data": rows}, indent=1))
-    assert list(sp.read_json(nested)) == [{"data": rows}]
+    with pytest.warns(sp.ShardpipeWarning, match="--json-field data"):
+        assert list(sp.read_json(nested)) == [{"data": rows}]
     assert list(sp.read_json(nested, field="data")) == rows
     with pytest.raises(sp.InputError, match=r"c.json has no field 'rows'.*\['data'\]"):
         list(sp.read_json(nested, field="rows"))
@@ -122,3 +123,10 @@ def test_a_cut_or_oversized_json_file_is_one_reject(tmp_path, monkeypatch):
     outcome = drain(sp.read_json(tmp_path))
     assert (outcome.records, outcome.rejects) == ([1], [("bad JSON", 0), ("too long", 0)])
     assert "a.json: Expecting ':' delimiter at line 2" in outcome.details[0]
+
+
+def test_the_default_json_of_pandas_is_pointed_out(tmp_path):
+    table = {"text": {"0": "a", "1": "b"}}
+    (tmp_path / "a.json").write_text(json.dumps(table))
+    with pytest.warns(sp.ShardpipeWarning, match="orient='records'"):
+        assert list(sp.read_json(tmp_path / "a.json")) == [table]

@@ -273,3 +273,51 @@ def test_the_finetuning_script_learns_with_documents_kept_apart(monkeypatch, cap
     together, apart = model(**packed, use_cache=False), model(**padded)
     torch.testing.assert_close(together.loss, apart.loss)
     torch.testing.assert_close(together.logits[shown], apart.logits[padded["attention_mask"] > 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("a.txt", '"Café" au lait\n'.encode("cp1252"), "--encoding cp1252"),
+        (
+            "a.json",
+            '{"n": 1, "rows": [{"text": "\\"Café\\" au lait"}]}'.encode(),
+            "--json-field rows",
+        ),
+        (
+            "a.csv",
+            'Title\nid:text\n1:"Café" au lait\n'.encode(),
+            "--skip-lines 1 --delimiter : --no-quotes",
+        ),
+    ],
+)
+def test_flags_say_how_to_read_a_file(name, content, flags):
+    Path(name).write_bytes(content)
+    assert command(*flags.split(), dataset=name) == 0
+    assert stored_ids() == [gpt2_document('"Café" au lait')]
+    assert main(["convert", name, "copy", "--to", "parquet", *flags.split()]) == 0
+    assert [row["text"] for row in sp.open("copy")] == ['"Café" au lait']
+
+
+@pytest.mark.filterwarnings("always::shardpipe.ShardpipeWarning")
+def test_held_out_files_never_pass_for_training_data(capsys):
+    Path("data").mkdir()
+    write_jsonl("data/train.jsonl", [{"text": "seen"}])
+    assert command("--split", "train", "--encoding", "cp1252", dataset="data", out="only") == 0
+    write_jsonl("data/test.jsonl", [{"text": "unseen"}])
+    assert command("--split", "train", dataset="data") == 0
+    assert stored_ids() == stored_ids("only") == [gpt2_document("seen")]
+    assert "warning" not in capsys.readouterr().err
+    assert command(dataset="data", out="all") == 0
+    assert len(stored_ids("all")) == 2
+    assert "read whole, with test.jsonl" in capsys.readouterr().err
+    assert command("--split", "train", "--encoding", "cp1252", dataset="data", out="no") == 2
+
+
+def test_chats_are_read_from_the_csv_that_pandas_writes(capsys):
+    with open("chats.csv", "w", newline="") as file:
+        rows = [[chat("It's?", "Yes.")["messages"], "title"], ["[{'role': 'us", "title"]]
+        csv.writer(file).writerows([["messages", "text"], *rows])
+    assert command("--json", dataset="chats.csv") == 0
+    assert stored_ids() == [gpt2_document("User: It's?\nAssistant: Yes.")]
+    assert json.loads(capsys.readouterr().out)["rejected"] == {"bad_text": 1}

@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import lmdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -193,3 +194,19 @@ def test_an_export_stopped_between_splits_continues(to, tmp_path, monkeypatch, c
     assert sp.verify(out).rows == 9
     assert main(["inspect", str(out)]) == 0
     assert "split val: 3 rows" in capsys.readouterr().out
+
+
+def test_flags_give_what_a_strangers_lmdb_does_not_record(tmp_path, capsys):
+    source, row = str(tmp_path / "in"), np.arange(6, dtype=np.int32)
+    entries = {b"latents_0_data": row.tobytes(), b"latents_shape": b"1"}
+    with lmdb.open(source) as environment, environment.begin(write=True) as transaction:
+        transaction.cursor().putmulti(entries.items())
+    assert convert(source, tmp_path / "out", "--to", "memmap") == 1
+    assert "--shapes latents=" in capsys.readouterr().err
+    flags = ["--shapes", "latents=2,3", "--dtypes", "latents=int32"]
+    assert convert(source, tmp_path / "out", "--to", "parquet", *flags) == 0
+    assert sp.open(tmp_path / "out")[0]["latents"].tolist() == row.reshape(2, 3).tolist()
+    assert main(["verify", source, *flags]) == main(["inspect", source, *flags]) == 0
+    assert "latents: int32 (2, 3)" in capsys.readouterr().out
+    assert main(["verify", str(tmp_path / "out/part-00000.parquet"), *flags]) == 2
+    assert convert(source, tmp_path / "other", "--to", "parquet", "--encoding", "cp1252") == 2

@@ -9,7 +9,12 @@ from shardpipe.cli.flags import (
     Commands,
     add_command,
     add_conversion_flags,
+    add_field_flags,
+    add_file_flags,
     add_flag,
+    field_options,
+    file_options,
+    given_flags,
     print_report,
     write_options,
 )
@@ -45,20 +50,22 @@ def register(commands: Commands) -> None:
     add_flag(parser, "--fields", type=_names, metavar="A,B", help="default: all")
     for name, (kind, metavar, meaning) in _SINK_FLAGS.items():
         add_flag(parser, f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=meaning)
+    add_file_flags(parser)
+    add_field_flags(parser)
     add_conversion_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from shardpipe.recipes.convert import convert
 
-    given = {name: getattr(args, name) for name in _SINK_FLAGS}
     report = convert(
         args.source,
         args.target,
         args.to,
         split=args.split,
         fields=args.fields,
-        sink_options={name: value for name, value in given.items() if value is not None},
+        source_options={**file_options(args), **field_options(args)},
+        sink_options=given_flags(args, _SINK_FLAGS),
         overwrite=args.overwrite,
         **write_options(args),
     )

@@ -1,15 +1,16 @@
-"""The flags and the closing report that all converting commands share."""
+"""The flags and the closing report that commands share."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 if TYPE_CHECKING:
-    from shardpipe import Report, WriteOptions
+    from shardpipe import FileOptions, Report, WriteOptions
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -54,6 +55,63 @@ def write_options(args: argparse.Namespace) -> WriteOptions:
         "commit_interval": args.commit_interval,
         "command": args.command,
     }
+
+
+def add_file_flags(parser: argparse.ArgumentParser) -> None:
+    """How to read text, CSV and JSON."""
+    flag = functools.partial(add_flag, parser)
+    flag("--encoding", metavar="NAME", help="of text that is not UTF-8 and has no BOM")
+    flag(
+        "--text-by",
+        choices=("line", "paragraph", "file"),
+        help="what a record is in a text file (default: line)",
+    )
+    flag("--json-field", metavar="NAME", help="the key of a JSON file that holds its records")
+    flag("--delimiter", metavar="CHAR", help="of CSV (default: whichever fits)")
+    flag("--skip-lines", type=int, metavar="N", help="the lines above a CSV header")
+    flag(
+        "--no-quotes",
+        dest="quoted",
+        action="store_const",
+        const=False,
+        help="quotes in CSV or TSV are plain text",
+    )
+
+
+def file_options(args: argparse.Namespace) -> FileOptions:
+    names = ("encoding", "text_by", "json_field", "delimiter", "skip_lines", "quoted")
+    return cast("FileOptions", given_flags(args, names))
+
+
+def add_field_flags(parser: argparse.ArgumentParser) -> None:
+    """What an LMDB or a memmap folder from another tool does not say of itself."""
+    flag = functools.partial(add_flag, parser, action="append")
+    meaning = "in an LMDB or memmap with no manifest; may be repeated"
+    flag("--shapes", type=_shape, metavar="FIELD=A,B", help=f"a row's shape {meaning}")
+    flag("--dtypes", type=_assignment, metavar="FIELD=NAME", help=f"a field's dtype {meaning}")
+
+
+def field_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: dict(x) for name, x in given_flags(args, ("shapes", "dtypes")).items()}
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    field, _, value = text.rpartition("=")
+    if not field:
+        raise argparse.ArgumentTypeError(f"expected FIELD=VALUE, not {text!r}")
+    return field, value
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    field, value = _assignment(text)
+    sizes = value.strip("()[]").replace(",", " ").split()
+    if not all(map(str.isdecimal, sizes)):
+        raise argparse.ArgumentTypeError(f"expected sizes, as in {field}=750,128, not {text!r}")
+    return field, tuple(map(int, sizes))
+
+
+def given_flags(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 def print_report(report: Report, args: argparse.Namespace) -> None:

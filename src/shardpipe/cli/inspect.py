@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardpipe.arguments import format_bytes, whole_number
-from shardpipe.cli.flags import Commands, add_command, add_flag
+from shardpipe.cli.flags import Commands, add_command, add_field_flags, add_flag, field_options
 from shardpipe.printing import counted, printable
 
 _BAR_WIDTH = 40
@@ -20,13 +20,15 @@ def register(commands: Commands) -> None:
     parser.add_argument("path", metavar="PATH")
     add_flag(parser, "--split", help="default: every split")
     add_flag(parser, "--samples", type=int, default=3, metavar="N", help="rows (default: 3)")
+    add_field_flags(parser)
     add_flag(parser, "--json", action="store_true", help="print JSON for scripts")
 
 
 def run(args: argparse.Namespace) -> None:
     from shardpipe.readers.inspecting import summarize
 
-    summary = summarize(args.path, args.split, whole_number("--samples", args.samples, 0))
+    samples = whole_number("--samples", args.samples, 0)
+    summary = summarize(args.path, args.split, samples, **field_options(args))
     if args.json:
         print(json.dumps(summary, indent=2))
         return

@@ -9,7 +9,9 @@ from shardpipe.cli.flags import (
     Commands,
     add_command,
     add_conversion_flags,
+    add_file_flags,
     add_flag,
+    file_options,
     print_report,
     write_options,
 )
@@ -37,16 +39,11 @@ def register(commands: Commands) -> None:
     )
     flag("--tokenizer", required=True, help="a hub name, a folder or a tokenizer.json")
     flag("--output-dir", required=True, metavar="OUT", help="the folder of shards")
-    flag("--split", default="train", help="of a Hugging Face dataset (default: train)")
+    flag("--split", help="of a Hugging Face dataset (default: train) or a folder (default: all)")
     flag("--config", metavar="NAME", help="the subset of a Hugging Face dataset")
     switch("--trust-remote-code", help="let a Hugging Face dataset run its own code")
     flag("--text-col", metavar="NAME", help="the field to read (default: by the record's fields)")
-    flag(
-        "--text-by",
-        choices=("line", "paragraph", "file"),
-        default="line",
-        help="what a document is in a text file (default: line)",
-    )
+    add_file_flags(parser)
     flag(
         "--layout",
         choices=("documents", "padded", "packed"),
@@ -79,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         split=args.split,
         config=args.config,
         trust_remote_code=args.trust_remote_code,
-        text_by=args.text_by,
+        **file_options(args),
     )
     tokenizer = sp.Tokenizer.from_pretrained(
         args.tokenizer, eos_token=args.eos_token, pad_token=args.pad_token

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import itertools
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from shardpipe.engine.publish import INNER_WORK_PREFIX
 from shardpipe.engine.workspace import refuse_unfinished, work_folders
-from shardpipe.errors import InputError, NoInputError
+from shardpipe.errors import InputError, NoInputError, UsageError
 from shardpipe.formats import memmap
 from shardpipe.formats.manifest import manifest_names, read_manifest
 from shardpipe.readers.base import Reader
@@ -71,6 +73,19 @@ def reader_for(folder: Folder, split: str | None = None) -> type[Reader]:
         f"{some_of(list(map(repr, names)))}. Name the folder that holds the shards. "
         "JSON Lines, CSV and text are read by sp.read_files() or `shardpipe convert`."
     )
+
+
+def reader_options(reader: type[Reader]) -> list[str]:
+    return [name for name in inspect.signature(reader).parameters if name != "path"]
+
+
+def check_options(reader: type[Reader], folder: Folder, given: Iterable[str]) -> None:
+    accepted = reader_options(reader)
+    if unknown := [name for name in given if name not in accepted]:
+        raise UsageError(
+            f"{folder.location} is {reader.format}, whose reader has no option {unknown[0]!r}. "
+            f"It has {', '.join(accepted) or 'none'}."
+        )
 
 
 def find_splits(folder: Folder, format: str) -> list[str]:

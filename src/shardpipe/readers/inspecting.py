@@ -32,14 +32,17 @@ _BINS = 10
 _DEPTH = 8
 
 
-def summarize(path: PathLike, split: str | None = None, samples: int = 3) -> dict[str, Any]:
+def summarize(
+    path: PathLike, split: str | None = None, samples: int = 3, **reader_options: Any
+) -> dict[str, Any]:
     """A dataset's format, and under `splits` a summary of each split, or of the only one."""
     folder = open_folder(path)
     format = find_format(folder, split) or reader_for(folder).format
     if format in READERS:
         names: Sequence[str | None] = [split] if split else find_splits(folder, format)
         is_implied = split is None and len(names) < 2
-        readers = [opening.open(folder, name) for name in ([None] if is_implied else names)]
+        chosen = [None] if is_implied else names
+        readers = [opening.open(folder, name, **reader_options) for name in chosen]
         splits = [_of_reader(*pair, samples) for pair in zip(readers, names or [None], strict=True)]
     else:
         manifests = filter(None, (read_manifest(folder, name) for name in manifest_names(folder)))

@@ -93,10 +93,11 @@ def _misfit(
     if shape is None:
         return InputError(
             f"{name}_shape in {where} holds the row count alone, and a row has {size:,} bytes. "
-            f"Give the shape of one row, as in shapes={{{name!r}: (21, 16, 60, 104)}}."
+            f"Give the shape of one row, as in shapes={{{name!r}: (21, 16, 60, 104)}} "
+            f"or --shapes {name}=21,16,60,104."
         )
     return InputError(
         f"a row of {name!r} in {where} has {size:,} bytes, which is not {math.prod(shape):,} "
         f"values of {dtype or 'float16'} in the shape {shape}. Say what it holds with "
-        f"dtypes={{{name!r}: ...}} or shapes={{{name!r}: ...}}."
+        f"dtypes={{{name!r}: ...}} or shapes={{{name!r}: ...}} (--dtypes, --shapes)."
     )

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from shardpipe.errors import DamagedDataError, ShardpipeWarning, UsageError
 from shardpipe.readers.base import Reader
-from shardpipe.readers.detecting import reader_for
+from shardpipe.readers.detecting import check_options, reader_for, reader_options
 from shardpipe.readers.verifying import verify as verify_files
 from shardpipe.storage.cache import Cache
 from shardpipe.storage.folder import Folder
@@ -43,16 +42,11 @@ def open(
     if verify:
         _refuse_damage(folder, options if split is None else {**options, "split": split})
     reader = reader_for(folder, split)
-    accepted = [name for name in inspect.signature(reader).parameters if name != "path"]
     if split is not None:
-        if "split" not in accepted:
+        if "split" not in reader_options(reader):
             raise UsageError(f"{folder.location} is one dataset, with no split {split!r}")
         options["split"] = split
-    if unknown := [name for name in options if name not in accepted]:
-        raise UsageError(
-            f"{folder.location} is {reader.format}, whose reader has no option {unknown[0]!r}. "
-            f"It has {', '.join(accepted) or 'none'}."
-        )
+    check_options(reader, folder, options)
     return reader(folder, **options)
 
 

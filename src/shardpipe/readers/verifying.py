@@ -18,7 +18,13 @@ from shardpipe.errors import DamagedDataError, StorageError, UnfinishedError
 from shardpipe.formats.manifest import MANIFEST_NAME, manifest_names, read_manifest
 from shardpipe.printing import counted, printable
 from shardpipe.readers.base import Reader
-from shardpipe.readers.detecting import begun_parts, find_format, find_splits, reader_for
+from shardpipe.readers.detecting import (
+    begun_parts,
+    check_options,
+    find_format,
+    find_splits,
+    reader_for,
+)
 from shardpipe.readers.scanning import ordered_runs
 from shardpipe.storage.folder import Folder
 from shardpipe.storage.inputs import some_of
@@ -152,6 +158,7 @@ def _read_all_splits(
     folder: Folder, options: dict[str, Any], result: Verification, pool: ThreadPoolExecutor
 ) -> None:
     reader_class = reader_for(folder)
+    check_options(reader_class, folder, options)
     try:
         splits = [] if "split" in options else find_splits(folder, reader_class.format)
         for choice in [{"split": split} for split in splits] if len(splits) > 1 else [{}]:

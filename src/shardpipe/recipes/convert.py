@@ -42,6 +42,7 @@ def convert(
     *,
     split: str | None = None,
     fields: Sequence[str] | None = None,
+    source_options: Mapping[str, Any] | None = None,
     sink_options: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     **options: Unpack[sp.WriteOptions],
@@ -54,6 +55,7 @@ def convert(
         split: the split to read; it also names the output's, in a format that has splits. It may
             be left out for token shards that go to tokens, nanoGPT or Megatron: all are written.
         fields: the fields to keep; by default all.
+        source_options: arguments of `sp.open` or `sp.read_files`, such as `shapes` or `encoding`.
         sink_options: arguments of the format's sink, such as `rows_per_shard`.
     """
     sink_class = getattr(sp, SINKS[one_of("to", to, SINKS)])
@@ -61,7 +63,8 @@ def convert(
     if unknown := [name for name in sink_options or () if name not in accepted]:
         raise sp.UsageError(f"{to} has no option {unknown[0]} (--{unknown[0].replace('_', '-')})")
     source = source if isinstance(source, sp.Reader) else path_or_url(source)
-    parts = read_parts(source, split, [fields] if isinstance(fields, str) else fields)
+    fields = [fields] if isinstance(fields, str) else fields
+    parts = read_parts(source, split, fields, dict(source_options or {}))
     if split is not None and parts[0].split is None and "split" not in accepted:
         raise sp.UsageError(f"{source} has no splits. Leave the split out.")
     settings = {**_carried_over(to, parts[0], fields), **(sink_options or {})}

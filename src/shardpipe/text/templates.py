@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import json
 import numbers
 from collections.abc import Iterable, Mapping
@@ -15,10 +17,10 @@ Span: TypeAlias = tuple[int, int]
 Message: TypeAlias = dict[str, Any]
 
 PLAIN_FIELDS = ("text", "instruction", "content", "response", "output")
-_CHAT_FIELDS = ("messages", "conversations")
+CHAT_FIELDS = ("messages", "conversations")
 _ORCA_FIELDS = ("question", "response")
 _ALPACA_FIELDS = ("instruction", "output")
-_KNOWN_FIELDS = {*PLAIN_FIELDS, *_CHAT_FIELDS, *_ORCA_FIELDS, "system_prompt", "input", "tools"}
+_KNOWN_FIELDS = {*PLAIN_FIELDS, *CHAT_FIELDS, *_ORCA_FIELDS, "system_prompt", "input", "tools"}
 _SPEAKERS = {"human": "user", "gpt": "assistant"}
 
 
@@ -42,7 +44,7 @@ def known_fields(names: Iterable[Any]) -> dict[str, str]:
 def plain_fields(names: Iterable[Any]) -> list[str]:
     """The fields to take a text from as it is, best first. None if a template may apply."""
     known = known_fields(names)
-    templates = (*([name] for name in _CHAT_FIELDS), _ORCA_FIELDS, _ALPACA_FIELDS)
+    templates = (*([name] for name in CHAT_FIELDS), _ORCA_FIELDS, _ALPACA_FIELDS)
     if any(known.keys() >= set(needed) for needed in templates):
         return []
     return [known[name] for name in PLAIN_FIELDS if name in known]
@@ -139,17 +141,23 @@ def _strings(values: Mapping[str, Any], *names: str) -> list[str]:
 
 
 def _list(value: Any) -> list[Any]:
-    """The items of a list, which a CSV file holds as JSON. Anything else has none."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return []
+    """The items of a list, which a CSV file holds as text. Anything else has none."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = _parsed(value)
     return list(value) if isinstance(value, list | tuple | np.ndarray) else []
 
 
+def _parsed(text: str) -> Any:
+    """JSON, or the Python literal that pandas writes."""
+    for parse in (json.loads, ast.literal_eval):
+        # Python's parser reports nesting that is too deep as a MemoryError.
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(text)
+    raise Reject("bad_text", f"{text!r:.60} is neither a JSON list nor a Python one")
+
+
 def _chat(values: Mapping[str, Any]) -> list[Message]:
-    for name in _CHAT_FIELDS:
+    for name in CHAT_FIELDS:
         if turns := _list(values.get(name)):
             return [_message(turn) for turn in turns]
     return []

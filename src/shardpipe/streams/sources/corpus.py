@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardpipe.arguments import one_of
-from shardpipe.errors import MissingExtraError, NoInputError, UsageError
-from shardpipe.storage.inputs import InputFile
+from shardpipe.errors import MissingExtraError, NoInputError, ShardpipeWarning, UsageError
+from shardpipe.storage.inputs import InputFile, some_of
 from shardpipe.storage.urls import path_or_url
 from shardpipe.streams.pipe import Pipe, from_source
 from shardpipe.streams.sources import decompression
 from shardpipe.streams.sources.choosing import choose_files
-from shardpipe.streams.sources.csv_files import Csv
 from shardpipe.streams.sources.files import FileFormat, FileSource, Unreadable
 from shardpipe.streams.sources.huggingface import read_huggingface
-from shardpipe.streams.sources.json_files import Json, JsonLines
 from shardpipe.streams.sources.parquet_files import Parquet, RowGroup
-from shardpipe.streams.sources.text_files import TEXT_FORMATS
+from shardpipe.streams.sources.reading import FileOptions, textual_formats
 from shardpipe.text.templates import known_fields, plain_fields
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-z])")
 _SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")
 
 
@@ -34,30 +37,37 @@ def read_corpus(
     *,
     field: str | None = None,
     keep: Iterable[str] = (),
-    split: str = "train",
+    split: str | None = None,
     config: str | None = None,
     trust_remote_code: bool = False,
-    text_by: str = "line",
+    **options: Unpack[FileOptions],
 ) -> Pipe:
     """Records for `to_text`: from a file, a folder or a glob, or else a Hugging Face dataset.
 
     Of Parquet files it reads only the columns that `to_text(field, keep=keep)` may use. A folder
-    is read whole, unless `config` or another `split` asks for a part: then `datasets` opens it.
+    is read whole, unless `config` or `split` asks for a part: then `datasets` opens it. The default
+    split of a Hugging Face dataset is "train". `options` are those of `read_files`.
     """
     name = path_or_url(dataset)
-    text = TEXT_FORMATS[one_of("text_by", text_by, TEXT_FORMATS)](None)
     kept = (keep,) if isinstance(keep, str) else tuple(keep)
-    formats = [TextParquet(field=field, keep=kept), JsonLines(), Json(), Csv(), text]
-    wants_part = split != "train" or config is not None
+    formats = [TextParquet(field=field, keep=kept), *textual_formats(options)]
+    wants_part = split not in (None, "train") or config is not None
 
     def from_datasets() -> Pipe:
+        if options:
+            raise UsageError(
+                f"{name} is opened by the datasets library, which does not take "
+                f"{', '.join(options)}. Leave that out, or name the files themselves."
+            )
         return read_huggingface(
-            name, config=config, split=split, trust_remote_code=trust_remote_code
+            name, config=config, split=split or "train", trust_remote_code=trust_remote_code
         )
 
     if isinstance(dataset, str) and _may_be_on_hub(name, formats):
         try:
             return from_datasets()
+        except UsageError:
+            raise
         except MissingExtraError as error:
             raise MissingExtraError(f"{name} is no file or folder here, and {error}") from error
         except Exception as error:  # what the hub's HTTP client raises differs by version
@@ -73,7 +83,25 @@ def read_corpus(
         raise UsageError(
             f"{name} names files, which have no splits or subsets. Leave out --split and --config."
         )
+    if os.path.isdir(name) and (held_out := _held_out(files, name)):
+        if split is not None:
+            return from_datasets()
+        warnings.warn(
+            f"{name} is read whole, with {some_of(held_out)}. "
+            "For its training data alone, pass --split train.",
+            ShardpipeWarning,
+            stacklevel=2,
+        )
     return from_source(FileSource("read_corpus", files, roots))
+
+
+def _held_out(files: Iterable[InputFile], folder: str) -> list[str]:
+    """The files that are named for another split, in a folder where some are named for train."""
+    names = [os.path.relpath(file.name, folder) for file in files]
+    splits = {name: set(_SPLIT_NAME.findall(name.lower())) for name in names}
+    if not any("train" in found for found in splits.values()):
+        return []
+    return [name for name, found in splits.items() if found - {"train"}]
 
 
 def _may_be_on_hub(name: str, formats: Sequence[FileFormat]) -> bool:

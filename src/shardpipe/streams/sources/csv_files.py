@@ -88,7 +88,7 @@ def _numbered_rows(reader: Any, place: Place, skipped: int) -> Iterator[tuple[in
             lines = range(line, skipped + reader.line_num + 1)
             detail = (
                 f"in the row that starts on line {line}: {str(error).partition(' - ')[0]}. "
-                "If quotes are plain text in this file, pass quoted=False."
+                "If quotes are plain text in this file, pass quoted=False (--no-quotes)."
             )
             yield line, Unreadable(Origins.at(place, lines), "bad CSV", detail)
             continue

@@ -46,7 +46,7 @@ def guess_delimiter(sample: list[str], name: str, quoted: bool) -> str:
         if _outgrows_first_row(tables[delimiter]):
             raise InputError(
                 f"{name} has fewer cells in its first row than {delimiter!r} makes of those below. "
-                "Pass skip_lines= to skip a title, or delimiter= to read it as it is."
+                "Pass skip_lines= (--skip-lines) to skip a title, or delimiter= to read it as is."
             )
     return best
 
@@ -66,7 +66,7 @@ def column_names(header: Sequence[str], sample: list[list[str]], where: object) 
     if any(first_named < at < len(below) and below[at] for at in unnamed):
         raise InputError(
             f"{where} leaves a column unnamed, like a title or the top of a two-row header. "
-            "Pass skip_lines= to skip it, and names= if no header follows."
+            "Pass skip_lines= (--skip-lines) to skip it, and names= if no header follows."
         )
     for at in filled:
         names[at] = f"column_{at}"

@@ -49,7 +49,8 @@ def to_str(data: bytes | memoryview) -> str:
 
 def bad_encoding() -> Reject:
     return Reject(
-        BAD_ENCODING, "not valid text. Save the file as UTF-8, or give its encoding, as in cp1252."
+        BAD_ENCODING,
+        "not valid text. Save the file as UTF-8, or give its encoding, as in --encoding cp1252.",
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +19,12 @@ from shardpipe.columns import Column
 from shardpipe.engine.block import BLOCK_BYTES, Block
 from shardpipe.engine.origins import Origins, Place
 from shardpipe.engine.stage import StageContext
-from shardpipe.errors import InputError, Reject
+from shardpipe.errors import InputError, Reject, ShardpipeWarning
 from shardpipe.storage.inputs import InputFile
 from shardpipe.streams.sources.decoding import to_str, utf8_chunks, whole_text
 from shardpipe.streams.sources.files import FileFormat, Loaded, Piece
 from shardpipe.streams.sources.lines import ByteRange, LineFormat, Lines
+from shardpipe.text.templates import CHAT_FIELDS
 
 _BLANK = b" \t\r"
 _BLOCK_ROWS = 4096
@@ -126,6 +128,9 @@ class Json(FileFormat):
         del data
         if self.field is not None:
             value = self._member(value, file)
+        if advice := _advice_for_table(value):
+            message = f"{file.name} is read as one record, but looks like a table. {advice}"
+            warnings.warn(message, ShardpipeWarning, stacklevel=1)
         records = value if isinstance(value, list) else [value]
         step = max(1, min(BLOCK_BYTES * len(records) // size, _BLOCK_ROWS))
         for start in range(0, len(records), step):
@@ -137,6 +142,19 @@ class Json(FileFormat):
             return value[self.field]
         found = f"Its fields are {list(value)!s:.200}" if isinstance(value, dict) else "It has none"
         raise InputError(f"{file.name} has no field {self.field!r}. {found}.")
+
+
+def _advice_for_table(value: Any) -> str | None:
+    """What to do about rows that are laid out as pandas does by default, or kept under one key."""
+    if not isinstance(value, dict) or not value:
+        return None
+    if all(isinstance(x, dict) and x and all(map(str.isdecimal, x)) for x in value.values()):
+        return "Save it with to_json(orient='records')."
+    (key, rows), *others = value.items()
+    has_rows = isinstance(rows, list) and rows and isinstance(rows[0], dict)
+    if has_rows and not others and key not in CHAT_FIELDS:
+        return f"For its rows, pass --json-field {key} (field= of read_json)."
+    return None
 
 
 def _holds_lines(file: InputFile, encoding: str | None) -> bool:

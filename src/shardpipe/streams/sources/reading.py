@@ -7,7 +7,7 @@ folder or a glob are sorted by path components.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from shardpipe.arguments import one_of, whole_number
 from shardpipe.errors import UsageError
@@ -20,17 +20,45 @@ from shardpipe.streams.sources.json_files import Json, JsonLines
 from shardpipe.streams.sources.parquet_files import Parquet
 from shardpipe.streams.sources.text_files import TEXT_FORMATS
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-def read_files(paths: Paths, *, text_by: str = "line", encoding: str | None = None) -> Pipe:
+
+class FileOptions(TypedDict, total=False):
+    """How to read files of any kind. Each option applies to the kinds that have it."""
+
+    encoding: str | None
+    text_by: str
+    """`read_text`'s `by`."""
+    json_field: str | None
+    """`read_json`'s `field`."""
+    delimiter: str | None
+    skip_lines: int
+    quoted: bool
+
+
+def read_files(paths: Paths, **options: Unpack[FileOptions]) -> Pipe:
     """Read each file as its suffix says: Parquet, JSON Lines, JSON, CSV or text.
 
     In a folder or a glob, files of other kinds and paperwork such as README.md are skipped with
-    a warning. `text_by` is `read_text`'s `by`.
+    a warning.
     """
-    encoding = known_encoding(encoding)
-    text = TEXT_FORMATS[one_of("text_by", text_by, TEXT_FORMATS)](encoding)
-    tables = [Parquet(), JsonLines(encoding), Json(encoding=encoding), Csv(encoding=encoding)]
-    return _read("read_files", paths, [*tables, text])
+    return _read("read_files", paths, [Parquet(), *textual_formats(options)])
+
+
+def textual_formats(options: FileOptions) -> list[FileFormat]:
+    """Every format but Parquet."""
+    for name in options:
+        one_of("an option for files", name, FileOptions.__annotations__)
+    encoding = known_encoding(options.get("encoding"))
+    table = Csv(
+        delimiter=_delimiter(options.get("delimiter")),
+        skip_lines=whole_number("skip_lines", options.get("skip_lines", 0), 0),
+        quoted=options.get("quoted", True),
+        encoding=encoding,
+    )
+    text = TEXT_FORMATS[one_of("text_by", options.get("text_by", "line"), TEXT_FORMATS)](encoding)
+    return [JsonLines(encoding), Json(options.get("json_field"), encoding), table, text]
 
 
 def read_parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> Pipe:
@@ -72,15 +100,12 @@ def read_csv(
         quoted: False if quotes are plain text, as in many TSV files.
         encoding: by default UTF-8, or what a byte order mark says.
     """
-    is_usable = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter not in '"\r\n'
-    if delimiter is not None and not is_usable:
-        raise UsageError(f"delimiter must be one character, such as ';', not {delimiter!r}")
     if types is not None and not (
         isinstance(types, Mapping) and all(map(callable, types.values()))
     ):
         raise UsageError(f"types must be like {{'age': int, 'score': float}}, not {types!r}")
     table = Csv(
-        delimiter,
+        _delimiter(delimiter),
         {name: convert for name, convert in (types or {}).items() if convert is not str} or None,
         _names("names", names),
         whole_number("skip_lines", skip_lines, 0),
@@ -98,6 +123,13 @@ def read_text(paths: Paths, *, by: str = "line", encoding: str | None = None) ->
 
 def _read(name: str, paths: Paths, formats: Sequence[FileFormat]) -> Pipe:
     return from_source(FileSource(name, *choose_files(paths, formats)))
+
+
+def _delimiter(delimiter: str | None) -> str | None:
+    is_usable = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter not in '"\r\n'
+    if delimiter is not None and not is_usable:
+        raise UsageError(f"delimiter must be one character, such as ';', not {delimiter!r}")
+    return delimiter
 
 
 def _names(option: str, value: Any) -> tuple[str, ...] | None:
