@@ -3,9 +3,9 @@
 use pyo3::prelude::*;
 
 mod buffers;
+mod files;
 mod json_lines;
 mod lmdb;
-mod npz;
 mod order;
 mod tensors;
 mod token_shards;
@@ -14,9 +14,9 @@ mod tokenizer;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     buffers::register(module)?;
+    files::register(module)?;
     json_lines::register(module)?;
     lmdb::register(module)?;
-    npz::register(module)?;
     order::register(module)?;
     tensors::register(module)?;
     token_shards::register(module)?;

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe import _native
 from shardpipe.disk import FileSum, sum_bytes
 from shardpipe.errors import DamagedDataError
 from shardpipe.formats.manifest import Manifest, read_manifest
@@ -47,6 +48,10 @@ class ChunkFiles:
         """A chunk of whole rows. Only in another tool's array may it be missing, and so None."""
         if (expected := self._expected(array, chunk)) is None:
             return self.read(f"{array}/{key}")
+        if expected["size"] < _MAPPED_BYTES and not self.folder.is_remote:
+            data = _native.read_sized_file(self.folder.show(f"{array}/{key}"), expected["size"])
+            if data is not None and sum_bytes(data) == expected:
+                return data
         return self._read_checked(f"{array}/{key}", expected)
 
     def prefetch(self, chunks: Iterable[tuple[str, str, int]]) -> None:
