@@ -13,6 +13,8 @@ import contextlib
 import json
 import operator
 import os
+import platform
+import re
 import shutil
 import statistics
 import subprocess
@@ -21,6 +23,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -89,12 +92,12 @@ def private_bytes(pid: int | str = "self") -> int:
 
 
 @contextlib.contextmanager
-def timed() -> Iterator[None]:
-    """Measure wall time, CPU time, and the private memory that is held before and after."""
+def timed(passes: int = 1) -> Iterator[None]:
+    """Measure a pass's wall time and CPU time, and the private memory held before and after."""
     base, cpu, start = private_bytes(), sum(os.times()[:4]), time.monotonic()
     yield
-    seconds, cpu = time.monotonic() - start, sum(os.times()[:4]) - cpu
-    _measured.update(start=start, seconds=seconds, cpu=cpu)
+    stop, cpu = time.monotonic(), sum(os.times()[:4]) - cpu
+    _measured.update(start=start, stop=stop, seconds=(stop - start) / passes, cpu=cpu / passes)
     _measured.update(base_bytes=base, last_bytes=private_bytes())
 
 
@@ -124,8 +127,8 @@ def _run_once(case: Case, contender: Contender) -> dict[str, Any]:
             sys.exit(f"{case.name}: {contender.name} ended with status {process.returncode}")
         stdout.seek(0)
         run = dict(json.loads(stdout.readlines()[-1]))
-    start, base = run.pop("start"), run["base_bytes"]
-    during = [size for at, size in samples if start <= at <= start + run["seconds"]]
+    start, stop, base = run.pop("start"), run.pop("stop"), run["base_bytes"]
+    during = [size for at, size in samples if start <= at <= stop]
     return {"peak_bytes": max(base, run.pop("last_bytes"), *during) - base, **run}
 
 
@@ -160,6 +163,16 @@ def is_wanted(name: str, options: argparse.Namespace) -> bool:
     """Whether a contender runs. Ask before installing a peer or making its input."""
     is_picked = name.startswith("shardpipe") or any(x in name for x in options.against or [""])
     return is_picked and not any(word in name for word in options.skip)
+
+
+def _machine() -> str:
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return (
+        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
+        f"{memory:.0f} GiB of memory, Linux {platform.release().partition('-')[0]}, "
+        f"Python {platform.python_version()}, torch {version('torch')}, NumPy {version('numpy')}"
+    )
 
 
 def _show(case: Case, rows: list[dict[str, Any]]) -> None:
@@ -200,6 +213,6 @@ def main(cases: Callable[[argparse.Namespace], Iterable[Case]]) -> None:
             case = Case(case.name, case.amount, case.unit, kept, case.arguments)
             _show(case, rows := compare(case, options.repeats))
             result = {"name": case.name, "unit": case.unit, "amount": case.amount}
-            result |= {"scale": options.scale, "contenders": rows}
+            result |= {"scale": options.scale, "machine": _machine(), "contenders": rows}
             stem = "".join(char if char.isalnum() else "-" for char in case.name)
             (RESULTS / f"{stem}.json").write_text(json.dumps(result, indent=1))

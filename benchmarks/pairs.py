@@ -124,7 +124,7 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
     rivals = [Contender("shardpipe", ours), Contender("plain script", plain_script)]
     for kind, share, contenders in (
         ("stored", 1.0, [*rivals, Contender("floor", floor)]),
-        ("compressed", 0.1, rivals),
+        ("compressed", 0.05, rivals),
     ):
         clips = 2 * max(1, round(CLIPS * share * options.scale / 2))
         name = f"pairs, {clips:,} {kind} clips of {CLIP_FRAMES:,} frames"

@@ -1,7 +1,8 @@
 """Shuffled int64 batches of 32 x 2,048 real tokens, from each loader at its best worker count.
 
 Every format stores the same rows as uint16. A first epoch warms the page cache and the workers,
-and digests the rows; the second is timed. One trial run of each loader picks its worker count.
+and digests the rows; whole epochs of about a second in all are timed after it. One trial run of
+each loader picks its worker count.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +29,7 @@ from torch.utils.data import DataLoader
 BATCH, LENGTH = 32, 2048
 ROWS = 65_536
 ROWS_PER_SHARD = 8192
+TIMED_SECONDS = 1
 TOKENIZER = "openai-community/gpt2"
 
 # Without their declared dependencies, which would bring another torch for torchvision.
@@ -44,14 +48,15 @@ os.environ.update(
 
 def run_epochs(epoch) -> str:
     """`epoch(number)` gives batches. The digest does not depend on the order of the rows."""
-    digest = 0
+    digest, start = 0, time.monotonic()
     for batch in epoch(0):
         if batch.dtype != torch.int64 or batch.shape != (BATCH, LENGTH):
             raise ValueError(f"a batch is {batch.dtype} {tuple(batch.shape)}")
         digest += sum(xxhash.xxh3_64_intdigest(row) for row in batch.contiguous().numpy())
-    with timed():
-        tokens = sum(batch.numel() for batch in epoch(1))
-    return f"{digest:x} {tokens}"
+    passes = math.ceil(TIMED_SECONDS / (time.monotonic() - start))
+    with timed(passes):
+        tokens = sum(batch.numel() for number in range(passes) for batch in epoch(number + 1))
+    return f"{digest:x} {tokens / passes}"
 
 
 def widen(rows) -> torch.Tensor:

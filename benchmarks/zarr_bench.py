@@ -5,6 +5,7 @@ The plain script runs on zarr 2.18, and tensorstore from an environment of its o
 
 import argparse
 import importlib
+import itertools
 import json
 import os
 import shutil
@@ -27,7 +28,7 @@ CHUNK_ROWS = 4
 MEMORY = 256 * 10**6
 READS = 4000
 DIGEST_ROWS = 20
-PLAIN_SHARES = {100: 0.1, 1: 0.5}
+PLAIN_SHARES = {100: 0.05, 1: 0.25}
 """By source chunk size. The plain script takes minutes, and the same time for each chunk."""
 
 
@@ -54,8 +55,11 @@ def make_group(rows: int, chunk_rows: int, arrays: dict[str, Any] = ARRAYS) -> s
         for name, (shape, dtype) in arrays.items():
             layout = {"shape": (rows, *shape), "chunks": (chunk_rows, *shape), "dtype": dtype}
             array = group.create_array(name, compressors=lz4(5), **layout)
+            block = frames(rng, 100, shape, dtype)
             for start in range(0, rows, 100):
-                array[start : start + 100] = frames(rng, min(100, rows - start), shape, dtype)
+                # A new start makes each row unique. No chunk is long enough to hold a repeat.
+                block.reshape(100, -1)[:, :16] = rng.integers(0, 250, (100, 16))
+                array[start : start + 100] = block
         draft.rename(path)
     return str(path)
 
@@ -67,20 +71,38 @@ def digest_output() -> str:
     group, digests = zarr.open_group(str(OUTPUT), mode="r"), []
     arrays = [group[name] for name in ARRAYS]
     for start in range(0, max(array.shape[0] for array in arrays), DIGEST_ROWS):
-        hasher = xxhash.xxh3_64(repr([(array.dtype, array.chunks) for array in arrays]).encode())
+        hasher = xxhash.xxh3_64(
+            repr([(array.dtype.str, array.chunks) for array in arrays]).encode()
+        )
         for array in arrays:
             hasher.update(array[start : start + DIGEST_ROWS])
         digests.append(hasher.hexdigest())
     return " ".join(digests)
 
 
-def rechunk_ours(src: str, order: str, memory: int | str = "1GB") -> str:
+def run_rechunk(src: str, memory: int | str) -> None:
     importlib.import_module("zarr")
     from shardpipe import ZarrSink, rechunk  # noqa: F401
 
     with timed():
         rechunk(src, OUTPUT, shuffle=True, memory=memory)
+
+
+def rechunk_ours(src: str, order: str) -> str:
+    run_rechunk(src, "1GB")
     return digest_output()
+
+
+def rechunk_in_little_memory(src: str, order: str) -> str:
+    """It has no peer, so the first and last source chunks are looked up in the output."""
+    import zarr
+
+    run_rechunk(src, MEMORY)
+    places = np.argsort(np.load(order))
+    source, target = (zarr.open_group(str(path), mode="r") for path in (src, OUTPUT))
+    for name, rows in itertools.product(ARRAYS, (slice(100), slice(-100, None))):
+        np.testing.assert_array_equal(target[name].oindex[places[rows]], source[name][rows])
+    return "checked"
 
 
 def rechunk_plain(src: str, order: str, count: int) -> str:
@@ -135,6 +157,7 @@ def rechunk_floor(src: str, order: str) -> str:
 def read_all(read: Callable[[list[int]], Any], chunks: int, batch: int = 8) -> str:
     """Time the same random chunks for all, `batch` to a call, then digest a quarter of them."""
     wanted = np.random.default_rng(0).integers(0, chunks, READS).reshape(-1, batch).tolist()
+    np.empty(2**24, "u1")  # having freed a large block, malloc keeps the pages of smaller ones
     with timed():
         for numbers in wanted:
             read(numbers)
@@ -192,6 +215,7 @@ def read_tensorstore(path: str, chunks: int, memmap: bool) -> str:
 
 
 def read_floor(path: str, chunks: int) -> str:
+    """Two threads read and decode, and check nothing."""
     import numcodecs
 
     def read(chunk: int) -> Any:
@@ -226,8 +250,8 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
             yield rechunk_case(name, rows, chunk_rows, [ours, plain, floor])
 
     if options.only in (name := "rechunk --shuffle --memory 256MB"):
-        ours = Contender("shardpipe", rechunk_ours, {"memory": MEMORY})
-        yield rechunk_case(name, 2 * rows, 100, [ours, floor])
+        ours = Contender("shardpipe", rechunk_in_little_memory)
+        yield rechunk_case(name, 2 * rows, 100, [ours])
 
     if options.only in (name := "random zarr chunks of 0.6 MB"):
         if not (path := INPUTS / f"chunks-{rows}.zarr").exists():
