@@ -169,3 +169,12 @@ def test_the_script_converts_and_trains(tmp_path, monkeypatch, capsys):
     losses = [float(line.split()[-1]) for line in lines if line.startswith("epoch")]
     assert losses[-1] < losses[0] / 2
     assert len(sp.open(tmp_path / "out")) == 16
+
+
+def test_a_strangers_file_among_the_shards_is_kept_and_pointed_out(tmp_path):
+    save_files(tmp_path / "in", {"0.pt": pairs(0)})
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / ".DS_Store").write_text("mine")
+    with pytest.warns(sp.ShardpipeWarning, match=r"also holds \.DS_Store\. "):
+        lmdb_shards(tmp_path / "in", tmp_path / "out", shape="auto", num_shards=2, overwrite=True)
+    assert (tmp_path / "out" / ".DS_Store").read_text() == "mine"

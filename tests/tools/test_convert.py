@@ -210,3 +210,17 @@ def test_flags_give_what_a_strangers_lmdb_does_not_record(tmp_path, capsys):
     assert "latents: int32 (2, 3)" in capsys.readouterr().out
     assert main(["verify", str(tmp_path / "out/part-00000.parquet"), *flags]) == 2
     assert convert(source, tmp_path / "other", "--to", "parquet", "--encoding", "cp1252") == 2
+
+
+def test_overwrite_leaves_a_dataset_in_a_subfolder(tmp_path):
+    rows = sp.from_iterable([{"input_ids": [1, 2]}])
+    rows.write(sp.TokenSink(tmp_path / "out" / "train", dtype="uint16"))
+    rows.write(sp.TokenSink(tmp_path / "out", dtype="uint16", overwrite=True))
+    assert ids(sp.open(tmp_path / "out" / "train", verify=True)) == [[1, 2]]
+
+
+def test_a_misspelled_field_or_a_path_for_a_reader_is_refused(tmp_path):
+    with pytest.raises(sp.UsageError, match=r"as_json names 'mta'.*\['meta'\]"):
+        sp.from_iterable([{"meta": {"a": 1}}]).write(sp.ParquetSink(tmp_path, as_json="mta"))
+    with pytest.raises(sp.UsageError, match=r"PairReader\(sp.open"):
+        sp.PairReader("pairs")

@@ -7,8 +7,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shardpipe.engine.tally import Dropped, Tally
+from shardpipe.printing import printable
 
 _EXAMPLES_PER_REASON = 5
+_EXAMPLE_CHARS = 400
 _LIMITS = ("past_limit", "drop_last")
 
 
@@ -109,15 +111,17 @@ class Report:
         """Lines that list the rejects by reason, with examples."""
         lines = []
         for reason, count in Counter(self.rejected).most_common():
+            examples = self.examples.get(reason, ())
             lines.append(f"  rejected {count:,}: {reason}")
-            lines += [f"      {_printable(text)}" for text in self.examples.get(reason, ())]
+            lines += [f"      {printable(text[:_EXAMPLE_CHARS])}" for text in examples]
         return lines
 
     def __str__(self) -> str:
         head = f"read {self.read:,}, wrote {self.written:,}"
         if self.output:
             rate = (self.written - self.resumed_at) / max(self.seconds, 1e-9)
-            head += f" rows to {self.output} in {self.seconds:.2f} s ({rate:,.0f} rows/s)"
+            head += " row" if self.written == 1 else " rows"
+            head += f" to {self.output} in {self.seconds:.2f} s ({rate:,.0f} rows/s)"
         lines = [head, *(f"  {name}: {count:,}" for name, count in self.notes.items())]
         if self.resumed_at:
             lines.append(f"  continued an earlier run from row {self.resumed_at:,}")
@@ -127,7 +131,3 @@ class Report:
         if self.mostly_dropped:
             lines.append("WARNING: most of the input was dropped. Check the reasons above.")
         return "\n".join(lines)
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:400])

@@ -64,7 +64,7 @@ class Overrides:
     ) -> Field:
         if known and name not in self.dtypes and name not in self.shapes:
             return known
-        dtype = self.dtypes.get(name) or (known and (known.dtype or known.kind))
+        dtype = self.dtypes.get(name) or ((known.dtype or known.kind) if known else None)
         shape = self.shapes.get(name, known.shape if known else stated[name] or None)
         # Sharded stores repeat the shape of the latents under prompts_shape.
         if dtype in _KINDS or (dtype is None and name == "prompts"):

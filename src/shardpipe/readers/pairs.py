@@ -10,7 +10,7 @@ from shardpipe.columns import Columns, Indices, column_values
 from shardpipe.engine.block import Block
 from shardpipe.engine.order import Locality
 from shardpipe.engine.origins import Origins, Place
-from shardpipe.errors import InputError
+from shardpipe.errors import InputError, UsageError
 from shardpipe.formats.memmap import FORMAT, ROLES
 from shardpipe.readers.base import Reader
 from shardpipe.storage.folder import Folder
@@ -25,6 +25,8 @@ class PairReader(Reader):
     format = FORMAT
 
     def __init__(self, rows: Reader) -> None:
+        if not isinstance(rows, Reader):
+            raise UsageError(f"expected a reader, as in PairReader(sp.open(path)), not {rows!r}")
         if len(rows) % 2:
             raise InputError(f"{rows.location} has {len(rows):,} rows, so they are not all pairs")
         self.rows = rows

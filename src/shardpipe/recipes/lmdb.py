@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +14,12 @@ import torch
 from numpy.typing import NDArray
 
 import shardpipe as sp
+from shardpipe.formats.lmdb import shard_folder
+from shardpipe.storage.inputs import some_of
+from shardpipe.storage.locate import PathLike, open_folder
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-    from shardpipe.storage.locate import PathLike
 
 Shape = tuple[int, ...]
 
@@ -58,7 +60,9 @@ def lmdb(
     if dedup:
         pipe = pipe.dedup("prompts")
     options.setdefault("allow_empty", False)
-    return pipe.write(sink, **options)
+    report = pipe.write(sink, **options)
+    _warn_of_strays(sink)
+    return report
 
 
 def lmdb_shards(
@@ -83,6 +87,18 @@ def lmdb_shards(
         overwrite=overwrite,
         **options,
     )
+
+
+def _warn_of_strays(sink: sp.LMDBSink) -> None:
+    """`overwrite` keeps what is not ours, and that would stop a trainer."""
+    shards = set(map(shard_folder, range(sink.shards or 0)))
+    if shards and (strays := [x for x in open_folder(sink.path).names() if x not in shards]):
+        warnings.warn(
+            f"{sink.path} also holds {some_of(strays)}. CausVid and Self-Forcing open every entry "
+            "of the folder as a shard, so move that out before you train.",
+            sp.ShardpipeWarning,
+            stacklevel=3,
+        )
 
 
 def _parse_shape(shape: str | Sequence[int]) -> Shape | None:

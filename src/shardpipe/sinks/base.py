@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
@@ -86,7 +86,10 @@ class ManifestSink(Sink):
                 if manifest := read_manifest(folder, name):
                     listed = {name, *manifest.files}
                     return [x for x in names if x in listed or _is_lock_of(x, listed)]
-        in_format = {name for name in names if pattern.fullmatch(name)}
+        # A subfolder with a manifest of its own is another dataset.
+        nested = {x for x in names if x.endswith(f"/{MANIFEST_NAME}")} - {*ours, *others}
+        apart = tuple(name.removesuffix(MANIFEST_NAME) for name in nested)
+        in_format = {x for x in names if pattern.fullmatch(x) and not x.startswith(apart)}
         return [name for name in names if name in in_format or (in_format and name in ours)]
 
     def is_keystone(self, name: str) -> bool:
@@ -112,6 +115,15 @@ def infer_fields(first: Block) -> dict[str, Field]:
         except SchemaError as error:
             raise SchemaError(f"field {name!r} of {first.origins[0]}: {error}") from None
     return fields
+
+
+def make_ragged(fields: dict[str, Field], names: Iterable[str]) -> None:
+    """Let these array fields have any shape."""
+    for name in names:
+        if name not in fields or fields[name].kind != "array":
+            arrays = [name for name, field in fields.items() if field.kind == "array"]
+            raise UsageError(f"ragged names {name!r}, but the array fields are {arrays}")
+        fields[name] = replace(fields[name], shape=None)
 
 
 def check_names(block: Block, fields: Mapping[str, Field]) -> None:

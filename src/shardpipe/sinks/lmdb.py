@@ -23,12 +23,11 @@ from shardpipe.errors import (
     OutputError,
     SchemaError,
     ShardpipeWarning,
-    UsageError,
 )
 from shardpipe.formats import lmdb as layout
 from shardpipe.formats.fields import Field, fields_from_json, fields_to_json, tensor_bytes
 from shardpipe.formats.manifest import MANIFEST_NAME, Manifest
-from shardpipe.sinks.base import ManifestSink, check_names, encode_values, infer_fields
+from shardpipe.sinks.base import ManifestSink, check_names, encode_values, infer_fields, make_ragged
 from shardpipe.storage.locate import PathLike
 
 _PENDING_BYTES = 128 * 2**20  # of all shards together
@@ -75,11 +74,8 @@ class LMDBSink(ManifestSink):
     def schema(self, first: Block) -> Any:
         fields = infer_fields(first)
         tokens = [name for name, column in first.columns().items() if isinstance(column, Ragged)]
-        for name in [*self.ragged, *tokens] if len(first) else ():
-            if name not in fields or fields[name].kind != "array":
-                arrays = [name for name, field in fields.items() if field.kind == "array"]
-                raise UsageError(f"ragged names {name!r}, but the array fields are {arrays}")
-            fields[name] = replace(fields[name], shape=None)
+        if len(first):
+            make_ragged(fields, [*self.ragged, *tokens])
         for name in fields:
             if not name.isprintable() or len(name.encode()) > layout.MAX_NAME_BYTES:
                 raise SchemaError(

@@ -18,7 +18,7 @@ from shardpipe.columns import column_values
 from shardpipe.disk import AppendFile
 from shardpipe.engine.block import Block
 from shardpipe.engine.sink import Draft, FinishedShard, RoundRobin, ShardWriter
-from shardpipe.errors import DamagedDataError, OutputExistsError, SchemaError, UsageError
+from shardpipe.errors import DamagedDataError, OutputExistsError, SchemaError
 from shardpipe.formats import memmap as layout
 from shardpipe.formats.fields import (
     Field,
@@ -28,7 +28,7 @@ from shardpipe.formats.fields import (
     tensor_bytes,
 )
 from shardpipe.formats.manifest import Manifest, read_manifest, rejects_name
-from shardpipe.sinks.base import ManifestSink, check_names, encode_values, infer_fields
+from shardpipe.sinks.base import ManifestSink, check_names, encode_values, infer_fields, make_ragged
 from shardpipe.storage.locate import PathLike, open_folder
 
 _JSON = Field("json")
@@ -77,11 +77,8 @@ class MemmapSink(ManifestSink):
 
     def schema(self, first: Block) -> Any:
         fields = infer_fields(first)
-        for name in self.ragged if len(first) else ():
-            if name not in fields or fields[name].kind != "array":
-                arrays = [name for name, field in fields.items() if field.kind == "array"]
-                raise UsageError(f"ragged names {name!r}, but the array fields are {arrays}")
-            fields[name] = replace(fields[name], shape=None)
+        if len(first):
+            make_ragged(fields, self.ragged)
         self._check_file_names(layout.file_names(fields, self.split))
         return fields_to_json(fields)
 

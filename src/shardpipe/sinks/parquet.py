@@ -19,7 +19,7 @@ from shardpipe.columns import slice_column
 from shardpipe.disk import sum_file, sync_path
 from shardpipe.engine.block import Block
 from shardpipe.engine.sink import Consecutive, Draft, FinishedShard, ShardWriter
-from shardpipe.errors import SchemaError, ShardpipeWarning
+from shardpipe.errors import SchemaError, ShardpipeWarning, UsageError
 from shardpipe.formats import parquet_types as types
 from shardpipe.formats.fields import Field, fields_from_json, fields_to_json
 from shardpipe.formats.manifest import MANIFEST_NAME, Manifest, Shard
@@ -64,6 +64,9 @@ class ParquetSink(ManifestSink):
         self.as_json = (as_json,) if isinstance(as_json, str) else tuple(as_json)
 
     def schema(self, first: Block) -> dict[str, Any]:
+        names = list(first.columns())
+        if len(first) and (unknown := [name for name in self.as_json if name not in names]):
+            raise UsageError(f"as_json names {unknown[0]!r}, but the fields are {names}")
         columns = []
         for name, column in first.columns().items():
             try:
