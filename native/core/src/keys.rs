@@ -13,6 +13,16 @@ pub fn digest(bytes: &[u8]) -> Digest {
     [hash as u64, (hash >> 64) as u64]
 }
 
+/// A user's stage may give keys that are no hashes, such as row numbers, which would pile up.
+fn spread(key: Digest) -> u64 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let fold = |value: u64| {
+        let product = u128::from(value) * u128::from(ODD);
+        product as u64 ^ (product >> 64) as u64
+    };
+    fold(fold(key[0]) ^ key[1])
+}
+
 /// A set of digests that takes at most 30 bytes a key.
 ///
 /// It is many small tables, so growing never holds two copies of the whole set.
@@ -36,7 +46,7 @@ impl KeySet {
         if key == EMPTY {
             return !std::mem::replace(&mut self.holds_empty, true);
         }
-        self.tables[key[1] as usize % TABLES].insert(key)
+        self.tables[spread(key) as usize % TABLES].insert(key)
     }
 
     /// The bytes held by the tables.
@@ -67,7 +77,7 @@ impl Table {
     /// The slot that holds `key`, or the free one where it belongs.
     fn slot_of(&self, key: Digest) -> usize {
         let size = self.slots.len();
-        let mut slot = ((u128::from(key[0]) * size as u128) >> 64) as usize;
+        let mut slot = ((u128::from(spread(key)) * size as u128) >> 64) as usize;
         while self.slots[slot] != EMPTY && self.slots[slot] != key {
             slot = if slot + 1 == size { 0 } else { slot + 1 };
         }
@@ -98,6 +108,13 @@ mod tests {
             assert_eq!(ours.insert(key), plain.insert(key));
         }
         assert!(ours.bytes() <= 30 * plain.len());
+    }
+
+    #[test]
+    fn keys_that_are_no_hashes_spread_over_the_tables() {
+        let mut keys = KeySet::default();
+        assert!((1..=256_000).all(|number| keys.insert([number, 0])));
+        assert!(keys.tables.iter().all(|table| table.len < 1500));
     }
 
     #[test]
