@@ -30,7 +30,7 @@ pub struct Scratch {
     /// Where texts end among those words, and where they have ended among the ids.
     pub breaks: Vec<usize>,
     pub ends: Vec<usize>,
-    word_cache: WordCache<{ 1 << 18 }>,
+    word_cache: WordCache<{ 1 << 17 }>,
     pieces: Pieces,
 }
 
@@ -39,7 +39,7 @@ struct Pieces {
     pieces: Vec<Word>,
     /// For each word that was cut, its place among the misses and its pieces.
     owners: Vec<(usize, Range<usize>)>,
-    cache: WordCache<{ 1 << 16 }>,
+    cache: WordCache<{ 1 << 15 }>,
     merger: Merger,
 }
 
