@@ -224,3 +224,14 @@ def test_a_misspelled_field_or_a_path_for_a_reader_is_refused(tmp_path):
         sp.from_iterable([{"meta": {"a": 1}}]).write(sp.ParquetSink(tmp_path, as_json="mta"))
     with pytest.raises(sp.UsageError, match=r"PairReader\(sp.open"):
         sp.PairReader("pairs")
+
+
+def test_choosing_fields_never_turns_padding_into_tokens(tmp_path, capsys):
+    padded = sp.TokenSink(tmp_path / "in", dtype="uint16", layout="padded", length=4, pad_id=9)
+    sp.from_iterable([{"input_ids": [1, 2], "labels": [-100, 2]}]).write(padded)
+    for to in ("tokens", "nanogpt"):
+        assert convert(tmp_path / "in", tmp_path / to, "--to", to, "--fields", "input_ids") == 0
+    assert sp.open(tmp_path / "tokens")[0]["attention_mask"].tolist() == [1, 1, 0, 0]
+    assert np.fromfile(tmp_path / "nanogpt/train.bin", np.uint16).tolist() == [1, 2]
+    assert main(["inspect", str(tmp_path / "nanogpt"), "--split", "val"]) == 2
+    assert "no split 'val'" in capsys.readouterr().err

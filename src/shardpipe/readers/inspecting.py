@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from shardpipe.columns import Indices
+from shardpipe.errors import UsageError
 from shardpipe.formats.fields import Field, fields_to_json
 from shardpipe.formats.manifest import Manifest, manifest_names, read_manifest, rejects_name
 from shardpipe.readers import opening
@@ -47,6 +48,9 @@ def summarize(
     else:
         manifests = filter(None, (read_manifest(folder, name) for name in manifest_names(folder)))
         splits = [_of_manifest(folder, manifest) for manifest in manifests]
+        splits = [each for each in splits if split in (None, each["split"])]
+        if not splits:
+            raise UsageError(f"{folder.location} has no split {split!r}")
     return {"path": folder.location, "format": format, "splits": splits}
 
 

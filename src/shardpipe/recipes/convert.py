@@ -32,6 +32,8 @@ SINKS = {
     "megatron": "MegatronSink",
 }
 _EXPORTS = ("nanogpt", "megatron")
+_TOKEN_FORMATS = ("tokens", *_EXPORTS)
+_MASK = "attention_mask"
 _SAMPLED_ROWS = 256
 
 
@@ -65,6 +67,9 @@ def convert(
     source = source if isinstance(source, sp.Reader) else path_or_url(source)
     fields = [fields] if isinstance(fields, str) else fields
     parts = read_parts(source, split, fields, dict(source_options or {}))
+    if fields and to in _TOKEN_FORMATS and _loses_mask(parts[0], fields):
+        fields = [*fields, _MASK]  # without it, padding would be stored as text
+        parts = read_parts(source, split, fields, dict(source_options or {}))
     if split is not None and parts[0].split is None and "split" not in accepted:
         raise sp.UsageError(f"{source} has no splits. Leave the split out.")
     settings = {**_carried_over(to, parts[0], fields), **(sink_options or {})}
@@ -87,11 +92,15 @@ def convert(
     raise sp.UsageError(f"{source} has the splits {names}. Pick one with --split (split=).")
 
 
+def _loses_mask(part: Part, fields: Sequence[str]) -> bool:
+    return part.reader is not None and _MASK in part.reader.fields and _MASK not in fields
+
+
 def _carried_over(to: str, part: Part, fields: Sequence[str] | None) -> dict[str, Any]:
     """The sink's arguments that keep what the source knows about itself."""
     if (reader := part.reader) is None:
         return {}
-    if to in ("tokens", *_EXPORTS) and "input_ids" not in reader.fields:
+    if to in _TOKEN_FORMATS and "input_ids" not in reader.fields:
         raise sp.SchemaError(
             f"{to} holds token ids, but {reader.location} has no field input_ids, only "
             f"{list(reader.fields)}. Text becomes tokens with `shardpipe tokenize`."
