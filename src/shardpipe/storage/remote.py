@@ -97,8 +97,17 @@ def write(url: str, data: bytes) -> None:
 
 def upload(path: Path, url: str) -> None:
     """Store a local file, in parts if it is large."""
-    path.stat()  # its absence is no fault of the store's
-    _request(url, "write", lambda store, url: store.upload(path, url))
+    size = path.stat().st_size  # its absence is no fault of the store's
+
+    def send(store: Store, url: Url) -> None:
+        store.upload(path, url)
+        # Some servers lose a repeated upload as they clean up after the cut one before it.
+        with contextlib.suppress(FileNotFoundError):
+            if (found := store.stat(url)) is not None and found.size == size:
+                return
+        raise ConnectionError("the store did not keep the upload")
+
+    _request(url, "write", send)
 
 
 def download(url: str, path: Path, known: Stat | None = None) -> FileSum:
