@@ -154,7 +154,7 @@ def rechunk_floor(src: str, order: str) -> str:
     return digest_output()
 
 
-def read_all(read: Callable[[list[int]], Any], chunks: int, batch: int = 8) -> str:
+def read_all(read: Callable[[list[int]], Any], chunks: int, batch: int) -> str:
     """Time the same random chunks for all, `batch` to a call, then digest a quarter of them."""
     wanted = np.random.default_rng(0).integers(0, chunks, READS).reshape(-1, batch).tolist()
     np.empty(2**24, "u1")  # having freed a large block, malloc keeps the pages of smaller ones
@@ -172,34 +172,36 @@ def rows_of(chunk: int) -> slice:
     return slice(chunk * CHUNK_ROWS, (chunk + 1) * CHUNK_ROWS)
 
 
-def read_ours(path: str, chunks: int) -> str:
+def read_ours(path: str, chunks: int, batch: int) -> str:
     """Every chunk's checksum is checked too."""
     import shardpipe as sp
 
     reader = sp.ZarrReader(path, chunks=True)
-    return read_all(lambda numbers: [x["rgb"] for x in reader.__getitems__(numbers)], chunks)
+    return read_all(lambda numbers: [x["rgb"] for x in reader.__getitems__(numbers)], chunks, batch)
 
 
-def on_two_threads(read: Callable[[int], Any], chunks: int) -> str:
+def on_two_threads(read: Callable[[int], Any], chunks: int, batch: int) -> str:
     def read_batch(numbers: list[int]) -> list[Any]:
+        if batch == 1:
+            return [read(numbers[0])]
         second_half = helper.submit(lambda: list(map(read, numbers[len(numbers) // 2 :])))
         return [*map(read, numbers[: len(numbers) // 2]), *second_half.result()]
 
     with ThreadPoolExecutor(1) as helper:
-        return read_all(read_batch, chunks)
+        return read_all(read_batch, chunks, batch)
 
 
-def read_zarr(path: str, chunks: int) -> str:
+def read_zarr(path: str, chunks: int, batch: int) -> str:
     """Two threads share a batch, so Blosc's own threads are off."""
     import numcodecs
     import zarr
 
     numcodecs.blosc.use_threads = False
     array = zarr.open_group(path, mode="r")["rgb"]
-    return on_two_threads(lambda chunk: array[rows_of(chunk)], chunks)
+    return on_two_threads(lambda chunk: array[rows_of(chunk)], chunks, batch)
 
 
-def read_tensorstore(path: str, chunks: int, memmap: bool) -> str:
+def read_tensorstore(path: str, chunks: int, batch: int, memmap: bool) -> str:
     """All reads of a batch are in flight at once, and so use both cores."""
     import tensorstore
 
@@ -211,10 +213,10 @@ def read_tensorstore(path: str, chunks: int, memmap: bool) -> str:
         reads = [array[rows_of(chunk)].read() for chunk in numbers]
         return [future.result() for future in reads]
 
-    return read_all(read, chunks)
+    return read_all(read, chunks, batch)
 
 
-def read_floor(path: str, chunks: int) -> str:
+def read_floor(path: str, chunks: int, batch: int) -> str:
     """Two threads read and decode, and check nothing."""
     import numcodecs
 
@@ -223,7 +225,7 @@ def read_floor(path: str, chunks: int) -> str:
             return np.frombuffer(decode(file.read()), "u1")
 
     numcodecs.blosc.use_threads, decode = False, lz4(1).decode
-    return on_two_threads(read, chunks)
+    return on_two_threads(read, chunks, batch)
 
 
 def rechunk_case(name: str, rows: int, chunk_rows: int, contenders: list[Contender]) -> Case:
@@ -266,7 +268,8 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
             Contender("floor, direct decode", read_floor),
         ]
         arguments = {"path": str(path), "chunks": rows // CHUNK_ROWS}
-        yield Case(name, READS, "chunks", contenders, arguments)
+        for batch, how in ((1, "one at a time"), (8, "eight to a batch")):
+            yield Case(f"{name}, {how}", READS, "chunks", contenders, {**arguments, "batch": batch})
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
+use shardpipe_core::mapped::Mapped;
 use shardpipe_core::npz;
 
 /// A dtype, a shape and the bytes.
@@ -15,6 +16,7 @@ type Rows<'py> = (String, Vec<usize>, Bound<'py, PyArray1<u8>>);
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(read_sized_file, module)?)?;
+    module.add_function(wrap_pyfunction!(crc32_in_file, module)?)?;
     module.add_function(wrap_pyfunction!(npz_leading_rows, module)?)
 }
 
@@ -27,6 +29,14 @@ fn read_sized_file(py: Python<'_>, path: PathBuf, size: usize) -> Option<Bound<'
         (file.read_to_end(&mut bytes).ok()? == size).then_some(bytes)
     });
     Some(bytes?.into_pyarray(py))
+}
+
+#[pyfunction]
+fn crc32_in_file(py: Python<'_>, path: PathBuf, offset: u64, length: usize) -> Option<u32> {
+    py.detach(|| {
+        let mapped = Mapped::new(&File::open(path).ok()?)?;
+        mapped.get(offset, length).map(crc32fast::hash)
+    })
 }
 
 #[pyfunction]

@@ -6,5 +6,6 @@ pub mod halves;
 pub mod json_lines;
 pub mod keys;
 pub mod lmdb;
+pub mod mapped;
 pub mod npz;
 pub mod permutation;

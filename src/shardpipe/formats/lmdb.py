@@ -49,7 +49,7 @@ def is_data_file(head: bytes) -> bool:
 
 
 class Store:
-    """One environment, read with checks and without a map or a lock.
+    """One environment, read with checks and without a lock.
 
     It is safe across threads and forks, and beside a handle of the `lmdb` package.
     """

@@ -39,9 +39,9 @@ def read_torch(file: IO[bytes], *, weights_only: bool, mmap: bool) -> Any:
     if not is_zip and _LEGACY_MAGIC not in head:
         raise ValueError("it is not a file of torch.save")
     is_uncompressed_zip = is_zip and _check_zip(file, size)
-    path = file.name if isinstance(file, io.BufferedReader) else None
+    path = _path_of(file)
     # torch would map compressed bytes as if they were the tensor.
-    is_mapped = mmap and is_uncompressed_zip and isinstance(path, str)
+    is_mapped = mmap and is_uncompressed_zip and path is not None
 
     def load() -> Any:
         file.seek(0)
@@ -57,6 +57,11 @@ def read_torch(file: IO[bytes], *, weights_only: bool, mmap: bool) -> Any:
             return load()
     except pickle.UnpicklingError as error:
         raise _refusal(str(error)) from error
+
+
+def _path_of(file: IO[bytes]) -> str | None:
+    name = file.name if isinstance(file, io.BufferedReader) else None
+    return name if isinstance(name, str) else None
 
 
 def _refusal(message: str) -> Reject:
@@ -95,7 +100,10 @@ def _check_zip(file: IO[bytes], size: int) -> bool:
 
 def _stored_crc(file: IO[bytes], member: zipfile.ZipInfo) -> int:
     file.seek(member.header_offset)
-    file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
+    start = file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
+    path = _path_of(file) if member.file_size >= _SMALLEST_MAPPED else None
+    if path and (crc := _native.crc32_in_file(path, start, member.file_size)) is not None:
+        return crc
     crc = 0
     for left in range(member.file_size, 0, -_READ_BYTES):
         if not (data := file.read(min(left, _READ_BYTES))):

@@ -1,7 +1,8 @@
 //! Lookups in an LMDB file that nobody is writing.
 //!
 //! liblmdb maps the file and trusts it, so a cut or damaged one kills the process, and its Python
-//! package lets a process open a file only once. This reads with `pread` and checks each offset.
+//! package lets a process open a file only once. This checks each offset, and reads with `pread`;
+//! only large values come through a guarded map.
 //! Damage is an error of the kind `InvalidData`.
 
 mod page;
@@ -15,13 +16,16 @@ use std::sync::Mutex;
 
 use rayon_core::ThreadPool;
 
+use crate::mapped::Mapped;
 use page::{Meta, Page, Value, damaged};
 
 const MAX_DEPTH: usize = 32;
 const PIECE_BYTES: usize = 1 << 18;
+const SMALLEST_MAPPED: usize = 1 << 17;
 
 pub struct Store {
     file: File,
+    mapped: Option<Mapped>,
     size: u64,
     meta: Meta,
 }
@@ -35,6 +39,7 @@ impl Store {
         let store = Self {
             size: file.metadata()?.len(),
             meta: if is_second_newer { second } else { first },
+            mapped: Mapped::new(&file),
             file,
         };
         store.check_length()?;
@@ -108,6 +113,15 @@ impl Store {
             .ok_or_else(|| damaged("it is cut short"))
     }
 
+    fn read_value(&self, bytes: &mut [u8], offset: u64) -> Result<()> {
+        let mapped = (self.mapped.as_ref()).filter(|_| bytes.len() >= SMALLEST_MAPPED);
+        match mapped.and_then(|mapped| mapped.get(offset, bytes.len())) {
+            Some(stored) => bytes.copy_from_slice(stored),
+            None => read_at(&self.file, bytes, offset)?,
+        }
+        Ok(())
+    }
+
     fn value_offset(&self, first_page: u64, size: usize) -> Result<u64> {
         let header = self.meta.dialect.page_header;
         Ok(self.page_offset(first_page, header + size)? + header as u64)
@@ -129,11 +143,16 @@ fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> Result<()> {
 }
 
 /// Threads take the next piece in turn, so one that wakes late just reads less.
-fn read_with_help(file: &File, bytes: &mut [u8], offset: u64, helpers: &ThreadPool) -> Result<()> {
+fn read_with_help(
+    store: &Store,
+    bytes: &mut [u8],
+    offset: u64,
+    helpers: &ThreadPool,
+) -> Result<()> {
     let pieces = Mutex::new((bytes.chunks_mut(PIECE_BYTES)).zip((offset..).step_by(PIECE_BYTES)));
     let read = || {
         let mut turns = iter::from_fn(|| pieces.lock().ok()?.next());
-        turns.try_for_each(|(piece, at)| read_at(file, piece, at))
+        turns.try_for_each(|(piece, at)| store.read_value(piece, at))
     };
     let mut outcomes = Vec::from_iter((0..helpers.current_num_threads()).map(|_| Ok(())));
     helpers.in_place_scope(|scope| {
@@ -189,8 +208,8 @@ impl Cursor<'_> {
             Some(Value::OwnPages { first, size }) => {
                 let offset = store.value_offset(first, size)?;
                 match helpers {
-                    Some(helpers) => read_with_help(&store.file, target, offset, helpers),
-                    None => read_at(&store.file, target, offset),
+                    Some(helpers) => read_with_help(store, target, offset, helpers),
+                    None => store.read_value(target, offset),
                 }
             }
         }
