@@ -55,10 +55,11 @@ def _die_with_the_tests():
 def serve(descriptor):
     threading.Thread(target=_die_with_the_tests, daemon=True).start()
     os.set_inheritable(descriptor, False)
-    with socket.socket(fileno=descriptor) as channel, private_cluster() as cluster:
+    with socket.socket(fileno=descriptor) as channel, private_cluster(nodes=1) as cluster:
         import ray
 
         with ray.init(cluster.address), contextlib.suppress(EOFError):
+            cluster.add_node()  # only now, so that the driver is not on the node that gets killed
             while True:
                 number, function = receive(channel)
                 try:
