@@ -120,14 +120,7 @@ class RemoteWorkspace(Workspace):
                 ShardpipeWarning,
                 stacklevel=2,
             )
-        try:
-            self.refuse_existing()
-        except OutputError:
-            self.discard()
-            raise
-        self._clear()
-        make_folder(self.staged)
-        make_folder(self.scratch)
+        self._start_afresh()
         self._plan = self._new_plan(description)
         self._plan |= {"run": uuid.uuid4().hex, "host": socket.gethostname()}
         replace_file(self.folder / "run.json", json.dumps(self._plan["run"]).encode())

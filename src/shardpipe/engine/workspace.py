@@ -122,6 +122,11 @@ class Workspace:
         if plan is not None and self._continues(plan, description, self.folder):
             journal: dict[str, Any] | None = read_json(self.folder / "journal.json")
             return journal
+        self._start_afresh()
+        replace_file(self.folder / "plan.json", json.dumps(self._new_plan(description)).encode())
+        return None
+
+    def _start_afresh(self) -> None:
         try:
             self.refuse_existing()
         except OutputError:
@@ -130,8 +135,6 @@ class Workspace:
         self._clear()
         make_folder(self.staged)
         make_folder(self.scratch)
-        replace_file(self.folder / "plan.json", json.dumps(self._new_plan(description)).encode())
-        return None
 
     def _new_plan(self, description: Description) -> dict[str, Any]:
         plan = {"version": JOURNAL_VERSION, "description": description, "command": self.command}
