@@ -1,5 +1,7 @@
 """The `lmdb` recipe, and random rows of 4 MB, beside the plain `lmdb` package."""
 
+import math
+import mmap
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,8 @@ import xxhash
 from harness import INPUTS, OUTPUT, Case, Contender, main, timed
 
 SHAPE = (1, 21, 16, 60, 104)
-ROW_MB = np.prod(SHAPE) * 2 / 1e6
+ROW_BYTES = math.prod(SHAPE) * 2
+SLOT_BYTES = 2**22  # a row, padded to whole blocks
 PASSES = 4
 
 
@@ -72,21 +75,26 @@ def convert_plain(source):
 
 
 def convert_floor(source):
-    """Two threads map, cast and write to a raw file, which is synced once. No LMDB, no checks."""
+    """Two threads map, cast and write past the cache to a raw file. No LMDB, no checks."""
     torch.set_num_threads(1)
     paths = sorted(Path(source).glob("*.pt"))
     OUTPUT.mkdir()
 
-    def copy(row):
-        (latents,) = torch.load(paths[row], map_location="cpu", mmap=True).values()
-        data = latents.half().numpy()
-        os.pwrite(file.fileno(), data, row * data.nbytes)
+    def copy(rows):
+        slot = mmap.mmap(-1, SLOT_BYTES, flags=mmap.MAP_PRIVATE)
+        slot.madvise(mmap.MADV_HUGEPAGE)
+        halves = torch.frombuffer(slot, dtype=torch.half, count=ROW_BYTES // 2).view(SHAPE)
+        for row in rows:
+            (latents,) = torch.load(paths[row], map_location="cpu", mmap=True).values()
+            halves.copy_(latents)
+            os.pwrite(descriptor, slot, row * SLOT_BYTES)
 
-    with open(OUTPUT / "raw", "w+b") as file:
-        with timed(), ThreadPoolExecutor(2) as pool:
-            list(pool.map(copy, range(len(paths))))
-            os.fsync(file.fileno())
-        return digest_rows(iter(lambda: file.read(2**22), b""))
+    descriptor = os.open(OUTPUT / "raw", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    with timed(), ThreadPoolExecutor(2) as pool:
+        list(pool.map(copy, (range(first, len(paths), 2) for first in range(2))))
+        os.fsync(descriptor)
+    with open(OUTPUT / "raw", "rb") as file:
+        return digest_rows(file.read(SLOT_BYTES)[:ROW_BYTES] for _ in paths)
 
 
 def read_at_random(read, rows):
@@ -139,7 +147,7 @@ def cases(options):
         convert(source, store, progress=False)
     readers = [Contender("shardpipe", read_ours), Contender("plain lmdb", read_plain)]
     arguments = {"path": str(store), "rows": files}
-    yield Case("random LMDB rows", PASSES * files * ROW_MB, "MB", readers, arguments)
+    yield Case("random LMDB rows", PASSES * files * ROW_BYTES / 1e6, "MB", readers, arguments)
 
 
 if __name__ == "__main__":

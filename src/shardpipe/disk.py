@@ -143,9 +143,12 @@ class AppendFile:
         view = view.cast("B")
         self._hasher.update(view)
         self.size += len(view)
+        self._write(view)
+
+    def _write(self, data: memoryview) -> None:
         with naming(self.path):
-            while view:
-                view = view[os.write(self._file.fileno(), view) :]
+            while data:
+                data = data[os.write(self._file.fileno(), data) :]
 
     def write_behind(self) -> None:
         """Have the disk work while more is made. It is cheap to call after each append."""

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from crash.faults import Fault, ForgetfulDisk, Killed
 from crash.plain_readers import plain_view
 from shardpipe.engine import publish
 from shardpipe.engine.conversion import Conversion
+from shardpipe.sinks import lmdb as lmdb_sink
 from support.formats import FORMATS, exact_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:Object at UNFINISHED")
@@ -91,17 +93,21 @@ class Job:
 def jobs():
     """A folder that cannot be swapped, such as a mount point, gets its files one by one."""
     for format in FORMATS:
-        yield pytest.param((format, False), id=format.name)
+        yield pytest.param((format, False, False), id=format.name)
         if format.name in ("lmdb", "zarr"):
-            yield pytest.param((format, True), id=f"{format.name} in place")
+            yield pytest.param((format, True, False), id=f"{format.name} in place")
+        if format.name == "lmdb":
+            yield pytest.param((replace(format, several_files={}), False, True), id="lmdb by pages")
 
 
 @pytest.fixture(params=jobs(), scope="module")
 def job(request, tmp_path_factory):
-    format, is_in_place = request.param
+    format, is_in_place, is_by_pages = request.param
     with pytest.MonkeyPatch.context() as patch:
         if is_in_place:
             patch.setattr(publish, "_can_swap", lambda *_: False)
+        if is_by_pages:
+            patch.setattr(lmdb_sink, "_LARGE_ROW_BYTES", 0)
         # These tests are about the order of calls, so the real disk need not wait for each sync.
         patch.setattr(os, "fsync", lambda descriptor: None)
         root = tmp_path_factory.mktemp("job") / "root"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardpipe as sp
-from shardpipe.sinks import lmdb as lmdb_sink
+from shardpipe.sinks import lmdb_stores
 from support.plain_lmdb import (
     numbers_of,
     read_entries,
@@ -90,16 +90,17 @@ def test_an_empty_stream_reads_back_empty(tmp_path, shards):
     assert list(sp.open(tmp_path / "out")) == []
 
 
-def test_the_map_grows_and_stays_near_the_data(tmp_path):
-    pipe_of(range(40), (150_000,)).write(sp.LMDBSink(tmp_path / "out"))
-    assert read_entries(tmp_path / "out") == trainer_entries(range(40), (150_000,))
+@pytest.mark.parametrize(("rows", "shape"), [(40, (150_000,)), (190, (30_000,))])
+def test_the_map_grows_and_stays_near_the_data(tmp_path, rows, shape):
+    pipe_of(range(rows), shape).write(sp.LMDBSink(tmp_path / "out"))
+    assert read_entries(tmp_path / "out") == trainer_entries(range(rows), shape)
     assert (tmp_path / "out" / "data.mdb").stat().st_size < 12.5e6
     with lmdb.open(str(tmp_path / "out"), readonly=True, lock=False, map_size=0) as store:
         assert store.info()["map_size"] < 30e6
 
 
 def test_a_transaction_that_fills_the_map_is_replayed(tmp_path, monkeypatch):
-    monkeypatch.setattr(lmdb_sink, "_ENTRY_BYTES", 0)  # so the room is far underestimated
+    monkeypatch.setattr(lmdb_stores, "_ENTRY_BYTES", 0)  # so the room is far underestimated
     name = "n" * 400
     sp.from_iterable([{name: b""}] * 6000).write(sp.LMDBSink(tmp_path / "out"))
     assert (tmp_path / "out" / "data.mdb").stat().st_size > 2 * 2**20
@@ -144,7 +145,8 @@ class TestWriter:
         assert read_entries(tmp_path) == trainer_entries([0, 1, 2])
 
     def test_every_transaction_syncs_its_pages(self, open_writer):
-        flags = open_writer()._environment.flags()
+        (writer := open_writer()).append(block_of([0]))
+        flags = writer._store._environment.flags()
         assert flags["sync"]
         assert not flags["writemap"]
 
@@ -159,8 +161,9 @@ class TestWriter:
             open_writer(committed)
 
 
-def test_a_write_that_the_disk_refuses_is_continued(tmp_path):
-    pipe, sink = pipe_of(range(12), (50_000,)), sp.LMDBSink(tmp_path / "out")
+@pytest.mark.parametrize(("rows", "shape"), [(40, (15_000,)), (12, (50_000,)), (4, (200_000,))])
+def test_a_write_that_the_disk_refuses_is_continued(tmp_path, rows, shape):
+    pipe, sink = pipe_of(range(rows), shape), sp.LMDBSink(tmp_path / "out")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
     resource.setrlimit(resource.RLIMIT_FSIZE, (700_000, limits[1]))
@@ -172,7 +175,7 @@ def test_a_write_that_the_disk_refuses_is_continued(tmp_path):
     with pytest.raises(sp.UnfinishedError):
         sp.open(tmp_path / "out")
     assert pipe.write(sink).resumed_at > 0
-    assert read_entries(tmp_path / "out") == trainer_entries(range(12), (50_000,))
+    assert read_entries(tmp_path / "out") == trainer_entries(range(rows), shape)
 
 
 def test_overwrite_removes_a_foreign_stores_surplus_shards_and_no_other_file(tmp_path):

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import shutil
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-import lmdb
-import numpy as np
 
 from shardpipe.arguments import whole_number
 from shardpipe.columns import Ragged
-from shardpipe.disk import make_folder, sum_file, sync_path, writing_behind
 from shardpipe.engine.block import Block
 from shardpipe.engine.sink import Draft, FinishedShard, RoundRobin, ShardWriter
 from shardpipe.errors import (
-    DamagedDataError,
-    OutputError,
     SchemaError,
     ShardpipeWarning,
 )
@@ -28,15 +19,11 @@ from shardpipe.formats import lmdb as layout
 from shardpipe.formats.fields import Field, fields_from_json, fields_to_json, tensor_bytes
 from shardpipe.formats.manifest import MANIFEST_NAME, Manifest
 from shardpipe.sinks.base import ManifestSink, check_names, encode_values, infer_fields, make_ragged
+from shardpipe.sinks.lmdb_stores import TRANSACTION_BYTES, PageStore, TransactionStore
 from shardpipe.storage.locate import PathLike
 
 _PENDING_BYTES = 128 * 2**20  # of all shards together
-_TRANSACTION_BYTES = 16 * 10**6
-_ENTRY_BYTES = 256  # what a pending entry costs beyond its value
-_MIB = 2**20
-
-# Since 3.0 the environment can make the package write a format that lmdb 1.x cannot open.
-_FIRST_FORMAT: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__[0]) >= 3 else {}
+_LARGE_ROW_BYTES = 2**16
 
 
 class LMDBSink(ManifestSink):
@@ -95,81 +82,40 @@ class LMDBSink(ManifestSink):
         return RoundRobin(self.shards or 1)
 
     def open_shard(self, draft: Draft, shard: int, committed: Any) -> ShardWriter:
-        name = self._in_shard(shard, layout.DATA_FILE)
-        batch_bytes = min(_TRANSACTION_BYTES, _PENDING_BYTES // (self.shards or 1))
-        # Having freed a block this large, glibc keeps a transaction's pages for the next one.
-        np.empty(2 * _TRANSACTION_BYTES, np.uint8)
-        return _Writer(draft, name, committed, batch_bytes)
+        batch_bytes = min(TRANSACTION_BYTES, _PENDING_BYTES // (self.shards or 1))
+        return _Writer(draft, self._in_shard(shard, layout.DATA_FILE), committed, batch_bytes)
 
     def describe(self, draft: Draft, manifest: Manifest) -> Manifest:
         return replace(manifest, fields=fields_from_json(draft.schema))
 
 
 class _Writer(ShardWriter):
-    """Gathers rows into transactions, each of which syncs its pages.
-
-    Without that, a later transaction could reuse pages that the last one on disk still needs,
-    and a power cut would lose committed rows.
-    """
+    """Turns rows into entries. The size of the first rows picks the store that takes them."""
 
     def __init__(self, draft: Draft, name: str, committed: Any, batch_bytes: int) -> None:
-        self._name, self._path = name, draft.folder / name
+        self._draft, self._name, self._batch_bytes = draft, name, batch_bytes
         self._fields = fields_from_json(draft.schema)
         self._rows: int = committed["rows"] if committed else 0
-        self._batch_bytes = batch_bytes
-        self._pending: list[tuple[bytes, Any]] = []
-        self._pending_bytes = 0
-        self._is_name_durable = bool(committed)
-        if committed:
-            self._check_committed()
-        else:
-            make_folder(self._path.parent)
-            self._path.unlink(missing_ok=True)
-        with _explaining(self._path):
-            self._environment = lmdb.open(
-                str(self._path),
-                subdir=False,
-                map_size=_MIB,
-                mode=0o666,
-                lock=False,  # the engine holds the only lock that is needed
-                metasync=False,
-                readahead=False,
-                **_FIRST_FORMAT,
-            )
-        try:
-            if committed:
-                self._transact(self._delete_uncommitted)
-        except BaseException:
-            self.close()
-            raise
+        self._store = self._open("pages" in committed, committed) if committed else None
 
-    def _check_committed(self) -> None:
-        """liblmdb would die on a cut file, and start a lost one afresh."""
-        with contextlib.suppress(DamagedDataError, FileNotFoundError):
-            if layout.Store(self._path, self._name).entries >= self._rows * len(self._fields):
-                return
-        raise DamagedDataError(
-            f"{self._path} no longer holds what was committed, so the run cannot continue. "
-            "Delete the hidden .shardpipe folder that holds it to start again."
-        )
+    def _open(self, has_large_rows: bool, committed: Any = None) -> PageStore | TransactionStore:
+        path, batch_bytes = self._draft.folder / self._name, self._batch_bytes
+        rows = self._rows if committed else None
+        if not has_large_rows:
+            return TransactionStore(path, batch_bytes, self._fields, rows)
+        nodes_path = self._draft.scratch / f"nodes-{self._name.replace('/', '-')}"
+        nodes = TransactionStore(nodes_path, batch_bytes, self._fields, rows)
+        return PageStore(path, batch_bytes, nodes, committed and committed["pages"])
 
-    def _delete_uncommitted(self, transaction: lmdb.Transaction) -> None:
-        for name in self._fields:
-            transaction.delete(layout.shape_key(name))
-            row = self._rows
-            while transaction.delete(layout.data_key(name, row)):
-                transaction.delete(layout.dims_key(name, row))
-                row += 1
+    def _opened(self, row_bytes: float = 0) -> PageStore | TransactionStore:
+        self._store = self._store or self._open(row_bytes >= _LARGE_ROW_BYTES)
+        return self._store
 
     def append(self, block: Block) -> None:
         check_names(block, self._fields)
-        for name, field in self._fields.items():
-            for key, value in self._entries(block, name, field):
-                self._pending.append((key, value))
-                self._pending_bytes += len(value) + _ENTRY_BYTES
+        entries = [x for each in self._fields.items() for x in self._entries(block, *each)]
+        self._opened(block.nbytes / max(len(block), 1)).put(entries)
         self._rows += len(block)
-        if self._pending_bytes >= self._batch_bytes:
-            self._flush()
 
     def _entries(self, block: Block, name: str, field: Field) -> Iterator[tuple[bytes, Any]]:
         if field.kind == "array" and field.shape is None:
@@ -180,56 +126,18 @@ class _Writer(ShardWriter):
             for row, value in enumerate(encode_values(block, name, field.encode), self._rows):
                 yield layout.data_key(name, row), value
 
-    def _flush(self) -> None:
-        if self._pending:
-            is_large = self._pending_bytes >= _TRANSACTION_BYTES
-            with writing_behind(self._path) if is_large else contextlib.nullcontext():
-                self._transact(lambda transaction: transaction.cursor().putmulti(self._pending))
-            self._pending, self._pending_bytes = [], 0
-
-    def _transact(self, change: Callable[[lmdb.Transaction], object]) -> None:
-        """The map grows just ahead of the data, since address space may be limited."""
-        room = 2 * self._pending_bytes + _MIB
-        with _explaining(self._path):
-            while True:
-                needed = (self._path.stat().st_size + room) // _MIB * _MIB
-                if needed > self._environment.info()["map_size"]:
-                    self._environment.set_mapsize(needed)
-                try:
-                    with self._environment.begin(write=True) as transaction:
-                        change(transaction)
-                    return
-                except lmdb.MapFullError:
-                    room *= 4
-
     def commit(self) -> Any:
-        self._flush()
-        sync_path(self._path)
-        if not self._is_name_durable:
-            sync_path(self._path.parent)
-            self._is_name_durable = True
-        return {"rows": self._rows}
+        return {"rows": self._rows, **self._opened().commit()}
 
     def finish(self) -> FinishedShard:
         # These come last, so that a plain reader fails on an unfinished store.
-        for name, field in self._fields.items():
-            sizes = layout.encode_sizes((self._rows, *(field.shape or ())))
-            self._pending.append((layout.shape_key(name), sizes))
-        self.commit()
-        return {"rows": self._rows, "files": {self._name: sum_file(self._path)}, "details": {}}
+        store = self._opened()
+        store.put(
+            (layout.shape_key(name), layout.encode_sizes((self._rows, *(field.shape or ()))))
+            for name, field in self._fields.items()
+        )
+        return {"rows": self._rows, "files": {self._name: store.finish()}, "details": {}}
 
     def close(self) -> None:
-        self._environment.close()
-
-
-@contextlib.contextmanager
-def _explaining(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except lmdb.Error as error:
-        # LMDB reports a short write as an I/O error, which hides a full disk.
-        free = shutil.disk_usage(path.parent).free
-        raise OutputError(
-            f"cannot write {path}: {error}. Its disk has {free:,} bytes free. "
-            "Once that is mended, run the same command to continue."
-        ) from error
+        if self._store:
+            self._store.close()
