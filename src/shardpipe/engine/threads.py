@@ -13,6 +13,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from shardpipe.engine.monitor import Monitor
+
 Task = TypeVar("Task")
 Item = TypeVar("Item")
 
@@ -82,7 +84,7 @@ class _Pool(Generic[Task, Item]):
     ) -> None:
         self._work, self._workers, self._budget, self._weigh = work, workers, budget, weigh
         self._is_idle = is_idle
-        self._changed = threading.Condition()
+        self._monitor = Monitor()
         self._slots: deque[_Slot] = deque()
         self._unstarted: deque[_Slot] = deque()
         self._held = self._idle_slots = 0
@@ -100,9 +102,8 @@ class _Pool(Generic[Task, Item]):
     def stop(self) -> None:
         if os.getpid() != self._pid:  # a forked copy has no threads, and maybe a held lock
             return
-        with self._changed:
+        with self._monitor:
             self._stopped = True
-            self._changed.notify_all()
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
         for thread in self._threads:
             if thread is not threading.current_thread():
@@ -110,12 +111,11 @@ class _Pool(Generic[Task, Item]):
 
     def results(self) -> Iterator[Item]:
         while True:
-            with self._changed:
-                self._changed.wait_for(self._head_has_news)
+            with self._monitor:
+                self._monitor.wait_for(self._head_has_news)
                 if not self._slots:
                     return
                 head = self._slots[0]
-                self._changed.notify_all()
                 if not head.items:
                     self._held -= self._slots.popleft().weight
                     self._idle_slots -= head.is_idle
@@ -137,8 +137,7 @@ class _Pool(Generic[Task, Item]):
 
     def _wait(self, ready: Callable[[], object]) -> bool:
         """Wait with the lock held. False means that the pool has stopped."""
-        self._changed.notify_all()
-        self._changed.wait_for(lambda: self._stopped or ready())
+        self._monitor.wait_for(lambda: self._stopped or ready())
         return not self._stopped
 
     def _feed(self, tasks: Generator[Task, None, None]) -> None:
@@ -152,7 +151,7 @@ class _Pool(Generic[Task, Item]):
             with contextlib.closing(tasks):
                 for task in tasks:
                     slot = _Slot(task, self._weigh(task), self._is_idle(task))
-                    with self._changed:
+                    with self._monitor:
                         self._slots.append(slot)
                         self._unstarted.append(slot)
                         self._held += slot.weight
@@ -160,16 +159,15 @@ class _Pool(Generic[Task, Item]):
                         if not self._wait(has_room):
                             return
         except BaseException as error:
-            with self._changed:
+            with self._monitor:
                 self._slots.append(_Slot(None, 0, done=True, error=error))
         finally:
-            with self._changed:
+            with self._monitor:
                 self._fed = True
-                self._changed.notify_all()
 
     def _serve(self) -> None:
         while True:
-            with self._changed:
+            with self._monitor:
                 if not self._wait(lambda: self._unstarted or self._fed) or not self._unstarted:
                     return
                 slot = self._unstarted.popleft()
@@ -177,22 +175,21 @@ class _Pool(Generic[Task, Item]):
                 self._fill(slot)
             except BaseException as error:
                 slot.error = error
-            with self._changed:
+            with self._monitor:
                 slot.task, slot.done = None, True
-                self._changed.notify_all()
 
     def _fill(self, slot: _Slot) -> None:
         def may_produce() -> bool:
             # The oldest task may always go on once its results are taken, or nothing would.
             return self._held < self._budget or (self._slots[0] is slot and not slot.items)
 
-        with self._changed:
+        with self._monitor:
             if not self._wait(may_produce):
                 return
         with contextlib.closing(self._work(slot.task)) as items:
             for item in items:
                 weight = self._weigh(item)
-                with self._changed:
+                with self._monitor:
                     slot.items.append((item, weight))
                     self._held += weight
                     del item

@@ -1,0 +1,44 @@
+"""A lock whose waiters wake only when they can go on."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+
+class Monitor:
+    """Use it like a `Condition` that needs no `notify`.
+
+    Whoever lets go of it wakes one thread whose wait is over, and that one the next. Waking all,
+    for each to look for itself, would make them trade the GIL at every change.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._waiters: dict[threading.Condition, Callable[[], object]] = {}
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._wake_one()
+        finally:
+            self._lock.release()
+
+    def wait_for(self, is_ready: Callable[[], object]) -> None:
+        """Other threads call `is_ready` too, with the lock held."""
+        while not is_ready():
+            self._wake_one()
+            bell = threading.Condition(self._lock)
+            try:
+                self._waiters[bell] = is_ready
+                bell.wait()
+            finally:
+                self._waiters.pop(bell, None)
+
+    def _wake_one(self) -> None:
+        for bell, is_ready in list(self._waiters.items()):
+            if is_ready():
+                bell.notify()
+                return
