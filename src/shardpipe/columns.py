@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipe.buffers import recycled_array
+from shardpipe.raw_tensors import is_raw, tensor_bytes, tensor_over
 
 Indices: TypeAlias = NDArray[np.int64]
 
@@ -101,19 +102,16 @@ def take_column(column: Column, indices: Indices) -> Column:
 
 
 def _is_plain(column: torch.Tensor) -> bool:
-    is_lazy = column.requires_grad or column.is_conj() or column.is_neg() or column.is_quantized
-    is_dense = column.is_cpu and column.layout == torch.strided and column.is_contiguous()
-    return is_dense and not is_lazy and column.numel() > 0
+    return is_raw(column) and column.numel() > 0
 
 
 def _raw_rows(column: torch.Tensor) -> NDArray[np.uint8]:
     # NumPy copies on the calling thread. Torch gives each worker a team of threads that spin.
-    flat = column.as_strided((column.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().reshape(len(column), -1)
+    return tensor_bytes(column).reshape(len(column), -1)
 
 
 def _from_raw_rows(rows: NDArray[np.uint8], like: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(rows.reshape(-1)).view(like.dtype).view(len(rows), *like.shape[1:])
+    return tensor_over(rows, like.dtype, (len(rows), *like.shape[1:]))
 
 
 def concat_columns(parts: Sequence[Column]) -> Column:

@@ -9,7 +9,8 @@ import torch
 
 import shardpipe as sp
 from shardpipe.disk import sum_bytes
-from shardpipe.formats.fields import as_tensor, tensor_bytes
+from shardpipe.formats.fields import as_tensor
+from shardpipe.raw_tensors import tensor_bytes
 
 
 def mixed_records(count):

@@ -15,19 +15,20 @@ import pyarrow as pa
 import torch
 
 from shardpipe.errors import StageError
+from shardpipe.raw_tensors import is_raw, tensor_bytes, tensor_over
 
 
 def _tensor_from(data: np.ndarray[Any, Any], dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
-    return torch.from_numpy(data).view(dtype).reshape(shape)
+    """Stored spills name this function."""
+    return tensor_over(data, dtype, shape)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # Left alone, a view or a slice would take all of the data under it along.
         if type(value) is torch.Tensor and _is_plain(value):
-            dense = value.resolve_conj().resolve_neg().contiguous()
-            data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-            return _tensor_from, (data, value.dtype, value.shape)
+            dense = value if is_raw(value) else value.resolve_conj().resolve_neg().contiguous()
+            return _tensor_from, (tensor_bytes(dense), value.dtype, value.shape)
         if isinstance(value, pa.Array) and value.get_total_buffer_size() > 2 * value.nbytes:
             return pa.concat_arrays([value]).__reduce__()
         return super().reducer_override(value)

@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipe import _native
-from shardpipe.buffers import recycled_array, recycled_tensor
+from shardpipe.buffers import recycled_array
 from shardpipe.errors import Reject
-from shardpipe.formats.fields import DTYPES, as_tensor, tensor_bytes
+from shardpipe.formats.fields import DTYPES, as_tensor
+from shardpipe.raw_tensors import tensor_bytes
 
 _EXACT_IN_FLOAT64 = 2**53
 
@@ -130,8 +131,8 @@ def _round(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, bool
     values = tensor_bytes(tensor)
     if tensor.dtype == dtype:
         return tensor, _native.halves_are_finite(_aligned(values, np.uint16))
-    result = recycled_tensor(tensor.shape, dtype)
-    halves = tensor_bytes(result).view(np.uint16)
+    array = recycled_array(tensor.shape, np.dtype(np.float16))
+    result, halves = torch.from_numpy(array), array.reshape(-1).view(np.uint16)
     if tensor.dtype == torch.float32:
         return result, _native.halves_from_f32(_aligned(values, np.float32), halves)
     return result, _native.halves_from_bf16(_aligned(values, np.uint16), halves)

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from shardpipe.columns import Column, column_values
 from shardpipe.errors import SchemaError
+from shardpipe.raw_tensors import is_raw
+from shardpipe.raw_tensors import tensor_bytes as tensor_bytes
 
 Kind = Literal["array", "text", "bytes", "json"]
 
@@ -41,15 +43,12 @@ def dtype_name(dtype: object) -> str:
 def as_tensor(value: Any) -> torch.Tensor:
     """A tensor, array or number as a contiguous CPU tensor, sharing its memory if possible."""
     if isinstance(value, torch.Tensor):
+        if type(value) is torch.Tensor and is_raw(value):
+            return value
         return value.detach().cpu().resolve_conj().resolve_neg().contiguous()
     array = np.asarray(value)
     native = np.dtype(dtype_name(array.dtype))
     return torch.from_numpy(np.require(array, native, ["C", "W", "A"]).view(native))
-
-
-def tensor_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
-    """The raw C-order bytes of a contiguous tensor, without a copy."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 def tensor_from_bytes(data: Any, dtype: str, shape: Sequence[int]) -> torch.Tensor:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.formats.fields import DTYPES, Field, as_tensor, tensor_bytes, tensor_from_bytes
+from shardpipe.formats.fields import DTYPES, Field, as_tensor, tensor_from_bytes
+from shardpipe.raw_tensors import tensor_bytes
 
 CODECS = {
     **dict.fromkeys(("txt", "text", "transcript"), "txt"),

@@ -16,8 +16,9 @@ from shardpipe.errors import (
     ShardpipeWarning,
 )
 from shardpipe.formats import lmdb as layout
-from shardpipe.formats.fields import Field, fields_from_json, fields_to_json, tensor_bytes
+from shardpipe.formats.fields import Field, fields_from_json, fields_to_json
 from shardpipe.formats.manifest import MANIFEST_NAME, Manifest
+from shardpipe.raw_tensors import tensor_bytes
 from shardpipe.sinks.base import ManifestSink, check_names, encode_values, infer_fields, make_ragged
 from shardpipe.sinks.lmdb_stores import TRANSACTION_BYTES, PageStore, TransactionStore
 from shardpipe.storage.locate import PathLike

@@ -19,7 +19,8 @@ from shardpipe import _native
 from shardpipe.columns import Column, Indices, column_values, offsets_of
 from shardpipe.engine.block import Block
 from shardpipe.engine.stage import GlobalStage, StageContext
-from shardpipe.formats.fields import as_tensor, tensor_bytes
+from shardpipe.formats.fields import as_tensor
+from shardpipe.raw_tensors import tensor_bytes
 
 _SPELLED = (type(None), bool, int, float, complex, date, time, timedelta, Decimal, UUID)
 
