@@ -8,11 +8,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import itertools
 import mmap
 import os
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,12 +31,13 @@ _DIRECT: int = getattr(os, "O_DIRECT", 0)
 _BLOCK = 4096  # a direct transfer needs its memory, offset and size aligned to this
 _HUGE_PAGE = 2**21
 _SMALLEST_DIRECT = 2**18
+_READS_AHEAD = 2
 _SLOW_BYTES_A_SECOND = 300e6
 _GRACE_SECONDS = 0.5
 
 
 class DirectFile(AppendFile):
-    """An `AppendFile` with a buffer. What was appended can be read after `flush` or `commit`.
+    """An `AppendFile` that fills one buffer while a thread writes another, until `flush`.
 
     It uses the cache after all where the file system has no direct I/O, and on a disk so slow
     that reading the file back would cost more than the cache does.
@@ -43,11 +46,14 @@ class DirectFile(AppendFile):
     def __init__(
         self, path: Path, committed: FileSum | None = None, buffer_bytes: int = BUFFER_BYTES
     ) -> None:
-        self._buffer = _new_buffer(max(buffer_bytes, _SMALLEST_DIRECT))
+        size = max(buffer_bytes, _SMALLEST_DIRECT)
+        self._buffer, self._other_buffer = _new_buffer(size), _new_buffer(size)
         super().__init__(path, committed)
         self._start = self._stop = self.size % _BLOCK  # its blocks line up with the file's
-        self._may_bypass, self._has_bypassed = True, False
+        self._may_bypass, self._has_bypassed, self._has_flag = True, False, False
         self._spare_seconds = _GRACE_SECONDS
+        self._sender = ThreadPoolExecutor(1, "shardpipe-disk")
+        self._sending: Future[None] | None = None
 
     @property
     def is_direct(self) -> bool:
@@ -61,22 +67,38 @@ class DirectFile(AppendFile):
             self._buffer[self._stop : self._stop + count] = rest[:count]
             self._stop, rest = self._stop + count, rest[count:]
             if self._stop == len(self._buffer):
-                self.flush()
+                self._wait()
+                self._sending = self._sender.submit(self._send, self._buffer.data, self._start)
+                self._buffer, self._other_buffer = self._other_buffer, self._buffer
+                self._start = self._stop = 0
+
+    def _wait(self) -> None:
+        """A write that failed fails every later call too."""
+        if self._sending is not None:
+            self._sending.result()
 
     def flush(self) -> None:
-        start, stop, data = self._start, self._stop, self._buffer.data
-        low, high = start + -start % _BLOCK, stop - stop % _BLOCK
+        self._wait()
+        self._send(self._buffer.data[: self._stop], self._start)
+        self._start = self._stop = self._stop % _BLOCK
+
+    def _send(self, data: memoryview, start: int) -> None:
+        low, high = start + -start % _BLOCK, len(data) - len(data) % _BLOCK
         if self._may_bypass and high - low >= _SMALLEST_DIRECT:
-            super()._write(data[start:low])
+            self._write_cached(data[start:low])
             start = low + self._write_direct(data[low:high])
-        super()._write(data[start:stop])
-        self._start = self._stop = stop % _BLOCK
+        self._write_cached(data[start:])
+
+    def _write_cached(self, data: memoryview) -> None:
+        if data and self._has_flag:
+            _set_direct(self._file.fileno(), False)
+            self._has_flag = False
+        super()._write(data)
 
     def _write_direct(self, data: memoryview) -> int:
         descriptor, began = self._file.fileno(), time.monotonic()
-        is_set = _set_direct(descriptor, True)
-        count = _transfer(self.path, os.write, descriptor, data) if is_set else 0
-        _set_direct(descriptor, False)
+        self._has_flag = self._has_flag or _set_direct(descriptor, True)
+        count = _transfer(self.path, os.write, descriptor, data) if self._has_flag else 0
         self._spare_seconds += count / _SLOW_BYTES_A_SECOND - (time.monotonic() - began)
         self._may_bypass, self._has_bypassed = count > 0 and self._spare_seconds > 0, True
         return count
@@ -84,6 +106,10 @@ class DirectFile(AppendFile):
     def commit(self) -> FileSum:
         self.flush()
         return super().commit()
+
+    def close(self) -> None:
+        self._sender.shutdown()
+        super().close()
 
 
 class DirectReader:
@@ -118,19 +144,17 @@ class DirectReader:
 
     def checksum(self) -> FileSum:
         """Of what the file holds now, even if a part of it was overwritten."""
-        size, buffers = self._file.size, [_new_buffer(BUFFER_BYTES), _new_buffer(BUFFER_BYTES)]
-
-        def piece(start: int) -> memoryview:
-            buffers.reverse()
-            return self._read_into(buffers[0], start, min(BUFFER_BYTES, size - start))
-
-        hasher, current = xxhash.xxh3_64(), piece(0)
-        with ThreadPoolExecutor(1, "shardpipe-disk") as thread:
-            for start in range(BUFFER_BYTES, size, BUFFER_BYTES):
-                coming = thread.submit(piece, start)
-                hasher.update(current)
-                current = coming.result()
-        hasher.update(current)
+        size, hasher = self._file.size, xxhash.xxh3_64()
+        buffers = itertools.cycle([_new_buffer(BUFFER_BYTES) for _ in range(_READS_AHEAD + 1)])
+        reads: deque[Future[memoryview]] = deque()
+        with ThreadPoolExecutor(_READS_AHEAD, "shardpipe-disk") as threads:
+            for start in range(0, size, BUFFER_BYTES):
+                count = min(BUFFER_BYTES, size - start)
+                reads.append(threads.submit(self._read_into, next(buffers), start, count))
+                if len(reads) > _READS_AHEAD:
+                    hasher.update(reads.popleft().result())
+            for read in reads:
+                hasher.update(read.result())
         return {"size": size, "xxh3": hasher.hexdigest()}
 
     def close(self) -> None:

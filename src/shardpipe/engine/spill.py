@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import os
 import pickle
 import struct
 import tempfile
@@ -17,13 +16,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.buffers import recycled_array
-from shardpipe.disk import AppendFile, make_folder, naming, replace_file
+from shardpipe.direct_file import DirectFile, DirectReader
+from shardpipe.disk import AppendFile, make_folder, replace_file
 from shardpipe.engine.block import BLOCK_BYTES, EMPTY, Block
 from shardpipe.engine.keyed import Keyed, Keys, SortedView, merge
 from shardpipe.engine.origins import Origins
 from shardpipe.engine.transport import deserialize, serialize
-from shardpipe.errors import DamagedDataError, SchemaError, StateError
+from shardpipe.errors import SchemaError, StateError
 
 VERSION = 1
 PAGE = np.dtype([("first", "<u8"), ("last", "<u8"), ("offset", "<i8"), ("size", "<i8")])
@@ -45,7 +44,7 @@ class PageFile:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._files = contextlib.ExitStack()
-        self._data: AppendFile | None = None
+        self._data: DirectFile | None = None
         self._table = bytearray()
         self.rows = 0
         if folder is not None and (folder / "saved.json").exists():
@@ -56,21 +55,25 @@ class PageFile:
             self._table, self.rows = bytearray((folder / "table").read_bytes()), saved["rows"]
         self._saved_rows = self.rows
 
-    def _open(self, saved: dict[str, Any]) -> AppendFile:
+    def _open(self, saved: dict[str, Any]) -> DirectFile:
         with contextlib.ExitStack() as files, contextlib.ExitStack() as names:
             # A temporary file loses its name at once, so that a kill leaves nothing behind.
             folder = self._folder or Path(names.enter_context(tempfile.TemporaryDirectory()))
             make_folder(folder)
-            data, self._table_file = (
-                files.enter_context(contextlib.closing(AppendFile(folder / name, saved.get(name))))
-                for name in ("pages", "table")
-            )
-            self._reader = files.enter_context(open(data.path, "rb", buffering=0))
+            data = DirectFile(folder / "pages", saved.get("pages"))
+            files.callback(data.close)
+            self._table_file = AppendFile(folder / "table", saved.get("table"))
+            files.callback(self._table_file.close)
+            self._reader = DirectReader(data)
+            files.callback(self._reader.close)
             self._data, self._files = data, files.pop_all()
         return data
 
     @property
     def pages(self) -> NDArray[Any]:
+        """All that can be read from now on."""
+        if self._data is not None:
+            self._data.flush()
         return np.frombuffer(bytes(self._table), PAGE)
 
     def append(self, page: Keyed) -> None:
@@ -86,6 +89,7 @@ class PageFile:
                 f"{origins} cannot be spilled to disk ({error}). "
                 "Turn such records into plain data with .map() before .permute()."
             ) from error
+        file.append(bytes(-file.size % _ALIGNMENT))  # a page keeps its alignment when it is read
         start = file.size
         sizes = struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts))
         for part in (memoryview(sizes), *parts):
@@ -97,13 +101,7 @@ class PageFile:
 
     def read(self, offset: int, size: int) -> Keyed:
         """A page. Many threads may read at once."""
-        data = rest = memoryview(recycled_array([size], np.dtype(np.uint8)).data)
-        while rest:
-            with naming(Path(self._reader.name)):
-                count = os.preadv(self._reader.fileno(), [rest], offset + size - len(rest))
-            if not count:
-                raise DamagedDataError(f"{self._reader.name} was cut short while it was in use")
-            rest = rest[count:]
+        data = self._reader.read(offset, size)
         (count,) = struct.unpack_from("<q", data)
         parts, end = [], 8 + 8 * count
         for length in struct.unpack_from(f"<{count}q", data, 8):

@@ -149,7 +149,7 @@ class PageStore:
             make_folder(path.parent)
             if committed and path.exists():
                 _replace_head(path, bytes(HEAD_BYTES))  # it may have been finished
-            self._file = DirectFile(path, committed, min(batch_bytes, BUFFER_BYTES))
+            self._file = DirectFile(path, committed, min(batch_bytes // 2, BUFFER_BYTES))
         except BaseException:
             nodes.close()
             raise

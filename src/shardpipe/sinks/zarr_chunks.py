@@ -41,11 +41,14 @@ class FileBatch:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._unsynced: list[Path] = []
+        self._folders: set[Path] = set()
         self.sums: dict[str, FileSum] = {}
 
     def write(self, name: str, data: Any) -> None:
         path = self._root / name
-        make_folder(path.parent)
+        if path.parent not in self._folders:
+            make_folder(path.parent)
+            self._folders.add(path.parent)
         with open(path, "wb", buffering=0) as file, naming(path):
             rest = memoryview(data)
             while rest:
