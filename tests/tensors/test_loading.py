@@ -1,6 +1,7 @@
 import errno
 import io
 import os
+import sys
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import torch
 
 import shardpipe as sp
 from shardpipe import _native
+from shardpipe.formats import torch_file
 from shardpipe.streams.stages import loading
 from support.applying import outcomes
 
@@ -116,6 +118,24 @@ def test_a_cut_file_or_a_flipped_payload_byte_is_a_reject(load, size):
     flipped[data.index(b"\0\0\x80?" * 8) + 4 * size - 1] ^= 1
     files = [flipped, b"", b"text", data[:4], data[: len(data) // 2], data[:-1]]
     assert load(loading.LoadTorch(), *files) == ["corrupt"] * 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere no file is checked through a map")
+def test_the_quick_check_passes_only_what_the_general_one_does(tmp_path):
+    data, rng = saved({"x": torch.ones(300)}), np.random.default_rng(0)
+
+    def passes(content):
+        (tmp_path / "a.pt").write_bytes(content)
+        return _native.is_intact_plain_zip(str(tmp_path / "a.pt"), len(content))
+
+    assert passes(data)
+    assert passes(rezipped(data))
+    assert not passes(rezipped(data, method=zipfile.ZIP_DEFLATED))
+    assert not any(passes(data[:size]) for size in range(0, len(data), 37))
+    for at in range(len(data)):
+        damaged = bytearray(data)
+        damaged[at] ^= rng.integers(1, 256)
+        assert not passes(damaged) or torch_file._check_zip(io.BytesIO(damaged), len(data))
 
 
 @pytest.mark.filterwarnings("ignore")

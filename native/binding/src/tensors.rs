@@ -1,14 +1,19 @@
 //! Single-threaded kernels for the tensor stages.
 
+use std::fs::File;
+use std::path::PathBuf;
+
 use numpy::{Element, PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use shardpipe_core::halves;
+use shardpipe_core::mapped::Mapped;
+use shardpipe_core::{halves, zip};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(halves_from_f32, module)?)?;
     module.add_function(wrap_pyfunction!(halves_from_bf16, module)?)?;
     module.add_function(wrap_pyfunction!(halves_are_finite, module)?)?;
+    module.add_function(wrap_pyfunction!(is_intact_plain_zip, module)?)?;
     module.add_function(wrap_pyfunction!(crc32, module)?)
 }
 
@@ -44,6 +49,16 @@ fn convert<Value: Element>(
 fn halves_are_finite(py: Python<'_>, halves: PyReadonlyArray1<'_, u16>) -> PyResult<bool> {
     let halves = halves.as_slice()?;
     Ok(py.detach(|| halves::all_finite(halves)))
+}
+
+/// Whether nothing in a zip file is compressed, and all of it was read and matches its CRCs.
+#[pyfunction]
+fn is_intact_plain_zip(py: Python<'_>, path: PathBuf, size: usize) -> bool {
+    py.detach(|| {
+        let mapped = Mapped::new(&File::open(path).ok()?)?;
+        let contents = zip::contents(mapped.get(0, size)?)?;
+        Some((contents.iter()).all(|&(content, crc)| crc32fast::hash(content) == crc))
+    }) == Some(true)
 }
 
 /// As `zlib.crc32`, which many builds of zlib compute without the processor's help.

@@ -9,3 +9,4 @@ pub mod lmdb;
 pub mod mapped;
 pub mod npz;
 pub mod permutation;
+pub mod zip;

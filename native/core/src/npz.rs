@@ -8,11 +8,9 @@ use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use crate::zip::{self, number, require};
+
 const PAGE: usize = 4096;
-const END_RECORD: usize = 22;
-const DIRECTORY_ENTRY: usize = 46;
-const LOCAL_HEADER: usize = 30;
-const LAST_ZIP_VERSION: u8 = 63;
 
 #[derive(Debug, PartialEq)]
 pub struct Rows {
@@ -33,8 +31,8 @@ pub fn leading_rows(path: &Path, member: &str, most: usize, most_bytes: usize) -
 
     let head = page.get_mut(..PAGE.min(size.checked_sub(offset)?))?;
     file.read_exact_at(head, offset as u64).ok()?;
-    let content = LOCAL_HEADER + number::<2>(head, 26)? + number::<2>(head, 28)?;
-    require(head.starts_with(b"PK\x03\x04") && offset + content + member_size <= size)?;
+    let content = zip::content_start(head)?;
+    require(offset + content + member_size <= size)?;
     let array = head.get(content..)?.strip_prefix(b"\x93NUMPY\x01\x00")?;
     let header = array.get(2..2 + number::<2>(array, 0)?)?;
     let (dtype, item_size, mut shape) = parse_header(str::from_utf8(header).ok()?)?;
@@ -57,28 +55,12 @@ pub fn leading_rows(path: &Path, member: &str, most: usize, most_bytes: usize) -
     })
 }
 
-/// The offset and size of a stored member, if `tail` holds the whole directory.
+/// The offset and size of a member, if `tail` holds the whole directory.
 fn find_member(tail: &[u8], tail_start: usize, member: &str) -> Option<(usize, usize)> {
-    let (before, end) = tail.split_at_checked(tail.len().checked_sub(END_RECORD)?)?;
-    require(end.starts_with(b"PK\x05\x06") && number::<2>(end, 20)? == 0)?;
-    let mut directory = before.get(number::<4>(end, 16)?.checked_sub(tail_start)?..)?;
-    require(directory.len() == number::<4>(end, 12)?)?;
-    let mut found = None;
-    while !directory.is_empty() {
-        let name_end = DIRECTORY_ENTRY + number::<2>(directory, 28)?;
-        let length = name_end + number::<2>(directory, 30)? + number::<2>(directory, 32)?;
-        let (entry, rest) = directory.split_at_checked(length)?;
-        let name = &entry[DIRECTORY_ENTRY..name_end];
-        require(entry.starts_with(b"PK\x01\x02") && name.is_ascii() && name != member.as_bytes())?;
-        require(entry[6] <= LAST_ZIP_VERSION && length == name_end)?;
-        if name.strip_suffix(b".npy") == Some(member.as_bytes()) {
-            let (flags_and_method, size) = (number::<4>(entry, 8)?, number::<4>(entry, 24)?);
-            require(flags_and_method == 0 && size == number::<4>(entry, 20)?)?;
-            found = Some((number::<4>(entry, 42)?, size));
-        }
-        directory = rest;
-    }
-    found
+    let (members, name) = (zip::members(tail, tail_start)?, member.as_bytes());
+    require(members.iter().all(|each| each.name != name))?;
+    let found = (members.iter()).rfind(|each| each.name.strip_suffix(b".npy") == Some(name))?;
+    Some((found.offset, found.size))
 }
 
 /// The dtype, its size and the shape of a little-endian array of real numbers in C order.
@@ -95,13 +77,4 @@ fn parse_header(text: &str) -> Option<(&str, usize, Vec<usize>)> {
     let shape: Vec<usize> = sizes.map(|size| size.parse().ok()).collect::<Option<_>>()?;
     require(shape.len() <= 32)?;
     Some((dtype, item_size.into(), shape))
-}
-
-fn number<const WIDTH: usize>(bytes: &[u8], at: usize) -> Option<usize> {
-    let digits = bytes.get(at..at + WIDTH)?.iter().rev();
-    Some(digits.fold(0, |total, &byte| total << 8 | usize::from(byte)))
-}
-
-fn require(condition: bool) -> Option<()> {
-    condition.then_some(())
 }

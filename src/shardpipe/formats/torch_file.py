@@ -77,6 +77,8 @@ def _check_zip(file: IO[bytes], size: int) -> bool:
 
     Reading every byte also makes a failing disk an `OSError` here, not a SIGBUS in a map.
     """
+    if (path := _path_of(file)) and _native.is_intact_plain_zip(path, size):
+        return True
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile as error:
@@ -100,10 +102,7 @@ def _check_zip(file: IO[bytes], size: int) -> bool:
 
 def _stored_crc(file: IO[bytes], member: zipfile.ZipInfo) -> int:
     file.seek(member.header_offset)
-    start = file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
-    path = _path_of(file) if member.file_size >= _SMALLEST_MAPPED else None
-    if path and (crc := _native.crc32_in_file(path, start, member.file_size)) is not None:
-        return crc
+    file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
     crc = 0
     for left in range(member.file_size, 0, -_READ_BYTES):
         if not (data := file.read(min(left, _READ_BYTES))):
