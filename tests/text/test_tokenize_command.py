@@ -176,6 +176,12 @@ def test_validation_rows_are_those_of_split_by(key):
         assert stored_ids(split=split) == expected != []
 
 
+@pytest.mark.parametrize(("fraction", "split"), [(1e-9, "val"), (1 - 1e-9, "train")])
+def test_a_split_that_gets_no_rows_is_warned_of(fraction, split):
+    with pytest.warns(sp.ShardpipeWarning, match=f"none of the 60 rows .* split {split}"):
+        sp.tokenize("corpus.jsonl", GPT2, "out", val_fraction=fraction)
+
+
 @pytest.mark.parametrize("template", [[], ["--chat-template"]])
 @pytest.mark.parametrize("layout", ["documents", "padded", "packed"])
 def test_labels_are_stored_in_every_layout(layout, template):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from typing import TYPE_CHECKING
 
 import shardpipe as sp
@@ -76,7 +77,16 @@ def tokenize(
     if max_shards is not None:
         pipe = pipe.take(whole_number("--max-shards", max_shards) * batch_size)
     options.setdefault("allow_empty", False)
-    return pipe.write(sink, **options)
+    report = pipe.write(sink, **options)
+    for split in ("train", "val") if val_fraction and report.written else ():
+        if not len(sp.TokenReader(sink.path, split=split)):
+            warnings.warn(
+                f"none of the {report.written:,} rows of {sink.path} fell in the split {split}. "
+                f"Change --val-fraction from {val_fraction}, or use a --val-key with more values.",
+                sp.ShardpipeWarning,
+                stacklevel=2,
+            )
+    return report
 
 
 def _check_choices(
