@@ -7,17 +7,19 @@ mod table;
 
 use std::ops::Range;
 
+use wide::u8x64;
+
 use crate::cpu::{at_full_speed, prefetch};
 use crate::error::Result;
 pub use table::SHORT;
-use table::{INLINE_IDS, LONG, SPILLED, Table, hash, key_of};
+use table::{Entry, INLINE_IDS, Key, Table};
 
 /// Enough words for one call that many are new, and few enough to stay in the CPU's cache.
 pub const BATCH: usize = 4096;
 /// The buckets of this many words are fetched while those of as many others are read.
 const GROUP: usize = 64;
-/// In place of a count of inline ids: they are those of `misses[ids[0]]`.
-const MISSED: u8 = u8::MAX;
+/// Copying this many ids and dropping the excess is faster than a copy of the right length.
+const STRIDE: usize = 16;
 
 /// A stretch of a text, or a token whose id is already known.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -45,27 +47,29 @@ impl Word {
 
 /// A word that the cache lacks. Whoever computes its ids sets where they are.
 pub struct Miss {
-    key: u128,
+    key: Key,
     pub word: Word,
     pub ids: Range<usize>,
     pub is_worth_keeping: bool,
 }
 
 struct Probes {
-    keys: [u128; GROUP],
+    keys: [Key; GROUP],
     places: [u32; GROUP],
 }
 
 const NO_PROBES: Probes = Probes {
-    keys: [0; GROUP],
+    keys: [Key::ABSENT; GROUP],
     places: [0; GROUP],
 };
 
 pub struct WordCache<const BUCKETS: usize> {
     table: Table<BUCKETS>,
-    /// For each word of the batch, what its slot holds.
-    found: Vec<[u32; INLINE_IDS]>,
-    counts: Vec<u8>,
+    /// One for each word of the batch.
+    found: Vec<Entry>,
+    /// The numbers of the words that are known tokens, long, or not in the table.
+    unsettled: Vec<u32>,
+    long: Vec<(usize, Key)>,
     misses: Vec<Miss>,
     missed_ids: Vec<u32>,
     /// By hash, a guess at the same word among `misses`.
@@ -77,7 +81,8 @@ impl<const BUCKETS: usize> Default for WordCache<BUCKETS> {
         Self {
             table: Table::default(),
             found: vec![],
-            counts: vec![],
+            unsettled: vec![],
+            long: vec![],
             misses: vec![],
             missed_ids: vec![],
             recent: [0; BATCH],
@@ -100,7 +105,7 @@ impl<const BUCKETS: usize> WordCache<BUCKETS> {
         }
         let kept = self.misses.iter().filter(|miss| miss.is_worth_keeping);
         for miss in kept.clone() {
-            prefetch(&self.table.buckets()[hash(miss.key) % BUCKETS]);
+            prefetch(self.table.bucket(&miss.key));
         }
         for miss in kept {
             let ids = &self.missed_ids[miss.ids.clone()];
@@ -112,25 +117,40 @@ impl<const BUCKETS: usize> WordCache<BUCKETS> {
     /// Appends the ids of a run of the words that were last resolved.
     #[inline]
     pub fn emit(&self, words: Range<usize>, out: &mut Vec<u32>) {
-        let room = words.len() * INLINE_IDS;
+        let room = words.len() * STRIDE;
         out.reserve(room);
         let (mut start, mut len) = (out.as_mut_ptr(), out.len());
-        for (ids, &count) in self.found[words.clone()].iter().zip(&self.counts[words]) {
-            if usize::from(count) <= INLINE_IDS {
-                // SAFETY: there is room for `INLINE_IDS` ids a word, and none here keeps more.
-                unsafe { start.add(len).cast::<[u32; INLINE_IDS]>().write(*ids) };
-                len += usize::from(count);
+        for entry in &self.found[words] {
+            if entry.count() <= INLINE_IDS {
+                // SAFETY: there is room for `STRIDE` ids a word, and none here keeps more.
+                unsafe {
+                    start
+                        .add(len)
+                        .cast::<[_; INLINE_IDS]>()
+                        .write(entry.fields())
+                };
+                len += entry.count();
                 continue;
             }
-            let ids = match count {
-                MISSED => &self.missed_ids[self.misses[ids[0] as usize].ids.clone()],
-                _ => &self.table.spilled_ids[ids[0] as usize..ids[1] as usize],
+            let [first, end, ..] = entry.0.map(|field| field as usize);
+            let (source, ids) = match entry.count() {
+                Entry::MISSED => (&self.missed_ids, self.misses[first].ids.clone()),
+                _ => (&self.table.spilled_ids, first..end),
             };
-            // SAFETY: every id up to `len` is written.
-            unsafe { out.set_len(len) };
-            out.reserve(ids.len() + room);
-            out.extend_from_slice(ids);
-            (start, len) = (out.as_mut_ptr(), out.len());
+            match source[ids.start..].first_chunk() {
+                Some(&stride) if ids.len() <= STRIDE => {
+                    // SAFETY: as above.
+                    unsafe { start.add(len).cast::<[u32; STRIDE]>().write(stride) };
+                    len += ids.len();
+                }
+                _ => {
+                    // SAFETY: every id up to `len` is written.
+                    unsafe { out.set_len(len) };
+                    out.reserve(ids.len() + room);
+                    out.extend_from_slice(&source[ids]);
+                    (start, len) = (out.as_mut_ptr(), out.len());
+                }
+            }
         }
         // SAFETY: as above.
         unsafe { out.set_len(len) };
@@ -139,9 +159,9 @@ impl<const BUCKETS: usize> WordCache<BUCKETS> {
     fn look_up(&mut self, text: &[u8], words: &[Word]) {
         self.table.make_room();
         self.misses.clear();
+        self.unsettled.clear();
         if self.found.len() < words.len() {
-            self.found.resize(words.len(), [0; INLINE_IDS]);
-            self.counts.resize(words.len(), 0);
+            self.found.resize(words.len(), Entry::default());
         }
         at_full_speed(
             #[inline(always)]
@@ -149,69 +169,82 @@ impl<const BUCKETS: usize> WordCache<BUCKETS> {
                 let mut probes = [NO_PROBES; 2];
                 let [current, next] = &mut probes;
                 let (mut current, mut next) = (current, next);
-                self.fetch(text, words, current);
+                Self::aim(text, words, current);
                 for (first, group) in (0..).step_by(GROUP).zip(words.chunks(GROUP)) {
-                    self.fetch(text, &words[first + group.len()..], next);
-                    self.read(text, (first, group), current);
+                    Self::aim(text, &words[first + group.len()..], next);
+                    self.read(first..first + group.len(), current, next);
                     std::mem::swap(&mut current, &mut next);
                 }
             },
         );
+        at_full_speed(
+            #[inline(always)]
+            || self.settle(text, words),
+        );
     }
 
-    /// Starts to fetch the buckets of the first group of `words`.
+    /// Works out where the first group of `words` would be.
     #[inline(always)]
-    fn fetch(&mut self, text: &[u8], words: &[Word], Probes { keys, places }: &mut Probes) {
-        for ((key, place), &word) in keys.iter_mut().zip(places.iter_mut()).zip(words) {
-            *key = key_of(text, word);
-            *place = hash(*key) as u32;
+    fn aim(text: &[u8], words: &[Word], Probes { keys, places }: &mut Probes) {
+        for (key, &word) in keys.iter_mut().zip(words) {
+            *key = Key::of_short(text, word);
         }
-        let buckets = self.table.buckets();
-        for &place in places.iter().take(words.len()) {
-            prefetch(&buckets[place as usize % BUCKETS]);
+        for (place, key) in places.iter_mut().zip(&keys[..words.len().min(GROUP)]) {
+            *place = key.place::<BUCKETS>() as u32;
         }
     }
 
-    /// Notes what the table has for a group that begins at word `first` of the batch.
+    /// Notes what the table has for a group of the batch, and starts to fetch that of the next.
     #[inline(always)]
-    fn read(&mut self, text: &[u8], (first, group): (usize, &[Word]), probes: &Probes) {
+    fn read(&mut self, group: Range<usize>, probes: &Probes, next: &Probes) {
         let buckets = self.table.buckets();
-        let found = &mut self.found[first..][..group.len()];
-        let counts = &mut self.counts[first..][..group.len()];
-        let mut unsettled = 0_u64;
-        for at in 0..group.len().min(GROUP) {
-            let key = probes.keys[at];
+        let mut is_settled = [1; GROUP];
+        for (at, entry) in (0..GROUP).zip(&mut self.found[group.clone()]) {
+            prefetch(buckets.as_ptr().wrapping_add(next.places[at] as usize));
+            let key = &probes.keys[at];
             let slot = buckets[probes.places[at] as usize % BUCKETS].slot(key);
-            (found[at], counts[at]) = (slot.ids, slot.count());
-            unsettled |= u64::from(!slot.has(key) | (slot.count() == LONG)) << at;
+            (*entry, is_settled[at]) = (slot.entry, u8::from(slot.has(key)));
         }
+        let mut unsettled = u8x64::from_array(is_settled)
+            .simd_eq(u8x64::ZERO)
+            .to_bitmask();
         while unsettled != 0 {
-            let at = unsettled.trailing_zeros() as usize;
+            (self.unsettled).push(group.start as u32 + unsettled.trailing_zeros());
             unsettled &= unsettled - 1;
-            let probe = (probes.keys[at], probes.places[at] as usize);
-            (self.found[first + at], self.counts[first + at]) = self.settle(text, group[at], probe);
         }
     }
 
-    /// The ids and count of a word that is a known token, long, or not in the table.
     #[inline(always)]
-    fn settle(
-        &mut self,
-        text: &[u8],
-        word: Word,
-        (key, place): (u128, usize),
-    ) -> ([u32; INLINE_IDS], u8) {
-        if word.len == 0 {
-            return ([word.start; INLINE_IDS], 1);
-        }
-        let is_short = word.len as usize <= SHORT;
-        if !is_short {
-            let slot = *self.table.buckets()[place % BUCKETS].slot(key);
-            if slot.has(key) && self.table.spells(&slot, &text[word.span()]) {
-                return (slot.ids, SPILLED);
+    fn settle(&mut self, text: &[u8], words: &[Word]) {
+        self.long.clear();
+        for index in 0..self.unsettled.len() {
+            let at = self.unsettled[index] as usize;
+            let word = words[at];
+            match word.len as usize {
+                0 => self.found[at] = Entry::new([word.start, 0, 0, 0], 1),
+                1..=SHORT => self.found[at] = self.miss(text, word, Key::of_short(text, word)),
+                _ => {
+                    let key = Key::of_long(&text[word.span()]);
+                    prefetch(self.table.bucket(&key));
+                    self.long.push((at, key));
+                }
             }
         }
-        let recent = &mut self.recent[place % BATCH];
+        for index in 0..self.long.len() {
+            let (at, key) = self.long[index];
+            let slot = *self.table.bucket(&key).slot(&key);
+            let word = &text[words[at].span()];
+            self.found[at] = match slot.has(&key) && self.table.spelling(&slot.entry) == word {
+                true => slot.entry,
+                false => self.miss(text, words[at], key),
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn miss(&mut self, text: &[u8], word: Word, key: Key) -> Entry {
+        let recent = &mut self.recent[key.place::<BATCH>()];
+        let is_short = word.len as usize <= SHORT;
         let is_repeat = self.misses.get(*recent as usize).is_some_and(|miss| {
             miss.key == key && (is_short || text[miss.word.span()] == text[word.span()])
         });
@@ -224,7 +257,7 @@ impl<const BUCKETS: usize> WordCache<BUCKETS> {
                 is_worth_keeping: true,
             });
         }
-        ([*recent; INLINE_IDS], MISSED)
+        Entry::new([*recent, 0, 0, 0], Entry::MISSED)
     }
 }
 
@@ -232,15 +265,30 @@ impl<const BUCKETS: usize> WordCache<BUCKETS> {
 mod tests {
     use super::*;
 
-    /// Two buckets evict and forget all the time; the ids of a word are its bytes.
+    /// Two buckets evict and forget all the time.
     #[test]
     fn a_tiny_cache_stays_exact() {
+        check(|word| word.iter().map(|&byte| byte.into()).collect());
+    }
+
+    #[test]
+    fn ids_may_take_all_32_bits() {
+        check(|word| word.iter().map(|&byte| !u32::from(byte)).collect());
+    }
+
+    #[test]
+    fn a_word_may_have_no_ids_or_more_than_bytes() {
+        check(|word| vec![word.len() as u32; word.len() * usize::from(word[word.len() - 1] % 97)]);
+        check(|word| vec![7; word.len() * 3]);
+    }
+
+    fn check(ids_of: fn(&[u8]) -> Vec<u32>) {
         let text = b"\0\0\0aab\0aab".repeat(40);
         let (mut words, mut expected) = (vec![], vec![]);
         for n in 0..5000 {
             let (start, len) = (n / 3 % 4, [1, 2, 4, 5, 15, 16, 17, 255, 256][n / 7 % 9]);
             words.extend([Word::new(start..start + len), Word::token(n as u32)]);
-            expected.extend(text[start..start + len].iter().map(|&b| u32::from(b)));
+            expected.extend(ids_of(&text[start..start + len]));
             expected.push(n as u32);
         }
         for batch in [1, 7, 700] {
@@ -251,7 +299,7 @@ mod tests {
                     computed += misses.len();
                     for miss in misses {
                         let first = out.len();
-                        out.extend(text[miss.word.span()].iter().map(|&b| u32::from(b)));
+                        out.extend(ids_of(&text[miss.word.span()]));
                         miss.ids = first..out.len();
                     }
                     Ok(())
