@@ -1,6 +1,6 @@
 //! A flat table from a pair of ids to the rank of their merge.
 
-use std::hint::select_unpredictable;
+use std::cmp::Reverse;
 
 use crate::cpu::prefetch;
 
@@ -10,34 +10,36 @@ const BITS: u32 = 21;
 pub const NO_MERGE: u32 = (1 << BITS) - 1;
 const EMPTY: u64 = u64::MAX;
 
-/// A cuckoo table: a pair is in one of two places, so a lookup needs no branch.
+/// A perfect hash table: a pair can be in one place only, so a lookup is one read and no branch.
+///
+/// Pairs are hashed into small groups, and each group has a factor that sends its pairs to places
+/// of their own. The factors stay in the CPU's cache, which the entries do not.
 pub struct PairRanks {
     entries: Vec<u64>,
-    /// Eight bits of each entry's hash. They stay in the CPU's cache, which the entries do not,
-    /// and most lookups need no more.
-    tags: Vec<u8>,
+    factors: Vec<u16>,
     seed: u64,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Probe {
     key: u64,
-    places: [u32; 2],
+    place: usize,
 }
 
 impl PairRanks {
     /// A pair's rank is its position; the last one, if it is listed twice.
     pub fn new(pairs: &[(u32, u32)]) -> Self {
-        let size = (pairs.len() * 9 / 4).next_power_of_two();
-        let attempt = |attempt: u64| {
+        let ranked = pairs.iter().zip(0..);
+        let mut entries = Vec::from_iter(ranked.map(|(&(a, b), rank)| key(a, b) << BITS | rank));
+        entries.sort_unstable_by_key(|&entry| Reverse(entry));
+        entries.dedup_by_key(|entry| *entry >> BITS);
+        let attempt = |attempt: usize| {
             let mut table = Self {
-                entries: vec![EMPTY; size << (attempt / 4)],
-                tags: vec![0; size << (attempt / 4)],
-                seed: 0x9E37_79B9_7F4A_7C15_u64.wrapping_mul(2 * attempt + 1),
+                entries: vec![EMPTY; entries.len() * (5 + attempt) / 4 + 1],
+                factors: vec![0; entries.len() / 4 + 1],
+                seed: 0x9E37_79B9_7F4A_7C15_u64.wrapping_mul(2 * attempt as u64 + 1),
             };
-            let mut ranked = pairs.iter().zip(0..);
-            let fits = ranked.all(|(&(left, right), rank)| table.insert(key(left, right), rank));
-            fits.then_some(table)
+            table.fill(&entries).map(|()| table)
         };
         (0..).find_map(attempt).expect("a larger table fits")
     }
@@ -47,53 +49,74 @@ impl PairRanks {
         self.read(self.probe(left, right))
     }
 
-    /// Starts to fetch the entries that may be this pair's.
+    /// Starts to fetch the entry that may be this pair's.
     #[inline(always)]
     pub fn probe(&self, left: u32, right: u32) -> Probe {
         let key = key(left, right);
-        let ([first, second], tag) = self.locate(key);
-        let places = [
-            select_unpredictable(self.tags[first] == tag, first, 0) as u32,
-            select_unpredictable(self.tags[second] == tag, second, 0) as u32,
-        ];
-        prefetch(&self.entries[places[0] as usize]);
-        prefetch(&self.entries[places[1] as usize]);
-        Probe { key, places }
+        let place = self.place(key, self.factors[self.group(key)]);
+        prefetch(self.entries.as_ptr().wrapping_add(place));
+        Probe { key, place }
     }
 
     #[inline(always)]
-    pub fn read(&self, Probe { key, places }: Probe) -> u32 {
+    pub fn read(&self, Probe { key, place }: Probe) -> u32 {
         // The entry of this pair leaves just its rank; any other leaves high bits too.
-        let read = |at: u32| self.entries[at as usize] ^ key << BITS;
-        read(places[0]).min(read(places[1])).min(NO_MERGE.into()) as u32
+        (self.entries[place] ^ key << BITS).min(NO_MERGE.into()) as u32
     }
 
-    #[inline]
-    fn locate(&self, key: u64) -> ([usize; 2], u8) {
+    #[inline(always)]
+    fn hash(&self, key: u64) -> u64 {
         let product = u128::from(key ^ 0xD6E8_FEB8_6659_FD93) * u128::from(self.seed);
-        let hash = product as u64 ^ (product >> 64) as u64;
-        let place = |bits: u64| bits as usize & (self.entries.len() - 1);
-        ([place(hash >> 8), place(hash >> 36)], hash as u8)
+        (product as u64 ^ (product >> 64) as u64).wrapping_mul(self.seed)
     }
 
-    fn insert(&mut self, key: u64, rank: u64) -> bool {
-        let mut entry = key << BITS | rank;
-        let [mut at, other] = self.locate(key).0;
-        if self.entries[other] >> BITS == key {
-            at = other;
-        }
-        for _ in 0..200 {
-            self.tags[at] = self.locate(entry >> BITS).1;
-            let evicted = std::mem::replace(&mut self.entries[at], entry);
-            if evicted == EMPTY || evicted >> BITS == entry >> BITS {
-                return true;
-            }
-            entry = evicted;
-            let [first, second] = self.locate(entry >> BITS).0;
-            at = if at == first { second } else { first };
-        }
-        false
+    #[inline(always)]
+    fn group(&self, key: u64) -> usize {
+        scaled(self.hash(key), self.factors.len())
     }
+
+    #[inline(always)]
+    fn place(&self, key: u64, factor: u16) -> usize {
+        let hash = self.hash(key).rotate_left(24);
+        scaled(hash.wrapping_mul(factor.into()), self.entries.len())
+    }
+
+    /// The largest groups go first, while there is most room. `None` if one finds no factor.
+    fn fill(&mut self, entries: &[u64]) -> Option<()> {
+        let mut groups = vec![vec![]; self.factors.len()];
+        for &entry in entries {
+            groups[self.group(entry >> BITS)].push(entry);
+        }
+        let mut groups = Vec::from_iter(groups.into_iter().enumerate());
+        groups.sort_by_key(|(_, group)| Reverse(group.len()));
+        for (number, group) in groups {
+            self.factors[number] = (1..=u16::MAX).find(|&factor| self.insert(&group, factor))?;
+        }
+        Some(())
+    }
+
+    /// Inserts all of a group, or none of it.
+    fn insert(&mut self, group: &[u64], factor: u16) -> bool {
+        let Some((&entry, rest)) = group.split_first() else {
+            return true;
+        };
+        let place = self.place(entry >> BITS, factor);
+        if self.entries[place] != EMPTY {
+            return false;
+        }
+        self.entries[place] = entry;
+        let fits = self.insert(rest, factor);
+        if !fits {
+            self.entries[place] = EMPTY;
+        }
+        fits
+    }
+}
+
+/// A number below `limit`, from the high bits of a hash.
+#[inline(always)]
+fn scaled(hash: u64, limit: usize) -> usize {
+    ((u128::from(hash) * limit as u128) >> 64) as usize
 }
 
 #[inline]
@@ -114,6 +137,7 @@ mod tests {
             assert_eq!(table.rank(n / 100, n % 100), last);
             assert_eq!(table.rank(n / 100, n % 100 + 100), NO_MERGE);
         }
+        assert!(table.entries.len() < 30_000);
         assert_eq!(PairRanks::new(&[]).rank(0, 0), NO_MERGE);
     }
 }
