@@ -6,33 +6,17 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 use std::thread;
 
+use crate::cpu::at_full_speed;
 use crate::error::Result;
 use crate::frame::Frame;
+use crate::id::Id;
 use crate::pages;
+use crate::recycling::RECYCLED_BYTES;
 
 /// Small enough that a job's ids are still in the CPU's cache when they are gathered.
 const JOB_BYTES: usize = 32 << 10;
 /// With more finished jobs than this, threads wait for the gathering to catch up.
 const MOST_WAITING: usize = 256;
-/// `malloc` recycles buffers up to this size. Larger ones are fresh pages every time.
-const RECYCLED_BYTES: usize = 16 << 20;
-
-/// An integer type that ids are stored in. The caller picks one that holds them all.
-pub trait Id: Copy + Send {
-    fn narrow(id: u32) -> Self;
-}
-
-impl Id for u16 {
-    fn narrow(id: u32) -> Self {
-        id as u16
-    }
-}
-
-impl Id for u32 {
-    fn narrow(id: u32) -> Self {
-        id
-    }
-}
 
 /// Row `i` is `ids[offsets[i]..offsets[i + 1]]`.
 #[derive(Debug, PartialEq)]
@@ -58,24 +42,15 @@ impl<T: Id> Rows<T> {
         }
     }
 
-    fn append(&mut self, other: &Rows<u32>) {
-        let base = self.ids.len() as i64;
-        self.ids.extend(other.ids.iter().map(|&id| T::narrow(id)));
-        (self.offsets).extend(other.offsets[1..].iter().map(|end| base + end));
-        self.truncated.extend(&other.truncated);
-    }
-}
-
-impl Rows<u32> {
-    fn fill(&mut self, bare: &Bare, frame: &Frame) {
-        self.ids.clear();
-        self.offsets.truncate(1);
-        self.truncated.clear();
+    fn append(&mut self, bare: &Bare, frame: &Frame) {
         let mut done = 0;
         for &end in &bare.ends {
             let start = self.ids.len();
-            self.ids.extend(&frame.opening);
-            self.ids.extend(&bare.ids[done..end]);
+            T::extend(&mut self.ids, &frame.opening);
+            at_full_speed(
+                #[inline(always)]
+                || T::extend(&mut self.ids, &bare.ids[done..end]),
+            );
             self.truncated.push(frame.close(&mut self.ids, start));
             self.offsets.push(self.ids.len() as i64);
             done = end;
@@ -93,23 +68,25 @@ pub struct Jobs<T> {
 
 struct Output<T> {
     rows: Result<Rows<T>>,
+    frame: Frame,
     next_job: usize,
 }
 
 /// Apart from the output, so that no thread waits while another faults its pages in.
 #[derive(Default)]
 struct Done {
-    waiting: BTreeMap<usize, Result<Rows<u32>>>,
-    spare: Vec<Rows<u32>>,
+    waiting: BTreeMap<usize, Result<Bare>>,
+    spare: Vec<Bare>,
 }
 
 /// Calls `worker` on up to `threads` threads; each should call [`Jobs::work`].
 pub fn run<T: Id>(
     texts: &[&[u8]],
+    frame: &Frame,
     threads: usize,
     worker: impl Fn(&Jobs<T>) + Sync,
 ) -> Result<Rows<T>> {
-    let jobs = Jobs::new(texts);
+    let jobs = Jobs::new(texts, frame);
     thread::scope(|scope| {
         for _ in 1..threads.min(jobs.ranges.len()) {
             // Where the system has no thread to spare, the others do its share.
@@ -120,20 +97,12 @@ pub fn run<T: Id>(
     let mut output = jobs.output.into_inner().expect("no worker panicked");
     output.gather(&jobs.done);
     let mut rows = output.rows?;
-    match is_recycled(&rows.ids) {
-        // Shrunk in place, it would not be: `malloc` goes by the sizes that it has seen freed.
-        true => rows.ids = rows.ids.to_vec(),
-        false => rows.ids.shrink_to_fit(),
-    }
+    rows.ids.shrink_to_fit();
     Ok(rows)
 }
 
-fn is_recycled<T>(buffer: &Vec<T>) -> bool {
-    buffer.capacity() * size_of::<T>() <= RECYCLED_BYTES
-}
-
 impl<T: Id> Jobs<T> {
-    fn new(texts: &[&[u8]]) -> Self {
+    fn new(texts: &[&[u8]], frame: &Frame) -> Self {
         let mut ranges = vec![];
         let (mut start, mut job_bytes, mut all_bytes) = (0, 0, 0);
         for (index, text) in texts.iter().enumerate() {
@@ -146,11 +115,12 @@ impl<T: Id> Jobs<T> {
         }
         // An id a byte is nearly always enough, and pages that stay untouched cost nothing.
         let mut rows = Rows::with_capacity(all_bytes.min(1 << 30));
-        if !is_recycled(&rows.ids) {
+        if rows.ids.capacity() * size_of::<T>() > *RECYCLED_BYTES.end() {
             pages::prefer_huge(rows.ids.spare_capacity_mut());
         }
         let output = Output {
             rows: Ok(rows),
+            frame: frame.clone(),
             next_job: 0,
         };
         Self {
@@ -162,25 +132,16 @@ impl<T: Id> Jobs<T> {
     }
 
     /// Claims jobs until none is left. `encode` adds the ids of the texts with given indices.
-    pub fn work(
-        &self,
-        frame: &Frame,
-        mut encode: impl FnMut(Range<usize>, &mut Bare) -> Result<()>,
-    ) {
-        let mut bare = Bare::default();
+    pub fn work(&self, mut encode: impl FnMut(Range<usize>, &mut Bare) -> Result<()>) {
         loop {
             let job = self.claimed.fetch_add(1, Relaxed);
             let Some(texts) = self.ranges.get(job).cloned() else {
                 return;
             };
+            let mut bare = locked(&self.done).spare.pop().unwrap_or_default();
             bare.ids.clear();
             bare.ends.clear();
-            let outcome = encode(texts, &mut bare).map(|()| {
-                let spare = locked(&self.done).spare.pop();
-                let mut rows = spare.unwrap_or_else(|| Rows::with_capacity(0));
-                rows.fill(&bare, frame);
-                rows
-            });
+            let outcome = encode(texts, &mut bare).map(|()| bare);
             if outcome.is_err() {
                 self.claimed.store(self.ranges.len(), Relaxed);
             }
@@ -205,9 +166,9 @@ impl<T: Id> Output<T> {
             match next {
                 None => return,
                 Some(Err(error)) => self.rows = Err(error),
-                Some(Ok(rows)) => {
-                    all.append(&rows);
-                    locked(done).spare.push(rows);
+                Some(Ok(bare)) => {
+                    all.append(&bare, &self.frame);
+                    locked(done).spare.push(bare);
                 }
             }
             self.next_job += 1;

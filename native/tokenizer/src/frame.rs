@@ -5,6 +5,7 @@ use serde_json::Value;
 use tokenizers::{Encoding, PostProcessor, PostProcessorWrapper, Token};
 
 use crate::error::{Error, Result};
+use crate::id::Id;
 
 #[derive(Clone, Debug, Default)]
 pub struct Frame {
@@ -44,14 +45,15 @@ impl Frame {
     }
 
     /// Ends the row that begins at `ids[start]`. Returns whether it was truncated.
-    pub(crate) fn close(&self, ids: &mut Vec<u32>, start: usize) -> bool {
-        ids.extend(&self.suffix);
-        ids.extend(self.eos.filter(|eos| ids[start..].last() != Some(eos)));
+    pub(crate) fn close<T: Id>(&self, ids: &mut Vec<T>, start: usize) -> bool {
+        T::extend(ids, &self.suffix);
+        let eos = self.eos.map(T::narrow);
+        ids.extend(eos.filter(|eos| ids[start..].last() != Some(eos)));
         let too_long = self.max_length > 0 && ids.len() - start > self.max_length;
         if too_long {
             let closing = self.closing();
             ids.truncate(start + self.max_length.saturating_sub(closing.len()));
-            ids.extend(closing);
+            T::extend(ids, &closing);
         }
         too_long
     }

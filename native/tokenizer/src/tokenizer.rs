@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use once_cell::race::OnceBox;
 
 use crate::added::{AddedTokens, Segment};
-use crate::batch::{self, Id, Jobs, Rows};
+use crate::batch::{self, Jobs, Rows};
 use crate::bpe::{self, ByteBpe};
 use crate::error::{Error, Result, as_text};
 use crate::frame::Frame;
+use crate::id::Id;
 use crate::modern::{self, Modern};
 use crate::pool::Pool;
 use crate::reference::{Reference, Spans};
@@ -123,7 +124,7 @@ impl Tokenizer {
 
     /// Encodes UTF-8 texts. `T` must hold every id below [`Self::id_limit`].
     pub fn encode<T: Id>(&self, texts: &[&[u8]], options: &Options) -> Result<Rows<T>> {
-        let rows = batch::run(texts, options.threads, |jobs| {
+        let rows = batch::run(texts, &options.frame, options.threads, |jobs| {
             self.work(texts, options, jobs)
         });
         if texts.iter().any(|text| text.len() > HUGE_TEXT_BYTES) {
@@ -152,7 +153,7 @@ impl Tokenizer {
     fn work<T: Id>(&self, texts: &[&[u8]], options: &Options, jobs: &Jobs<T>) {
         let (added, parse_special) = (&self.added, options.parse_special);
         let one_by_one = |encode: Encoder| {
-            jobs.work(&options.frame, |mut indices, bare| {
+            jobs.work(|mut indices, bare| {
                 indices.try_for_each(|index| {
                     encode(checked(texts, index)?, &mut bare.ids).map_err(|e| e.in_text(index))?;
                     bare.ends.push(bare.ids.len());
@@ -162,7 +163,7 @@ impl Tokenizer {
         };
         match &self.engine {
             Engine::ByteBpe(engine, pool) => pool.with(|queue| {
-                jobs.work(&options.frame, |indices, bare| {
+                jobs.work(|indices, bare| {
                     let texts = indices.map(|index| checked(texts, index));
                     engine.encode(texts, (added, parse_special), queue, bare)
                 })
