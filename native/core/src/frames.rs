@@ -1,6 +1,8 @@
 //! Independent zstd frames, each with a checksum of its content.
 
 use std::cell::RefCell;
+use std::io::Cursor;
+use std::sync::Mutex;
 use std::{io, thread};
 
 use zstd::bulk::Compressor;
@@ -9,8 +11,10 @@ use zstd::zstd_safe::{self, DCtx};
 /// Fewer frames than this are not worth starting a thread for.
 const FRAMES_PER_THREAD: usize = 8;
 
+/// A new one has tables to allocate and clear. Nothing waits for this lock, which a fork may copy.
+static SPARE_COMPRESSORS: Mutex<Vec<Compressor<'static>>> = Mutex::new(Vec::new());
+
 /// Frames end to end, and the size of each.
-#[derive(Default)]
 pub struct Frames {
     pub bytes: Vec<u8>,
     pub sizes: Vec<i64>,
@@ -40,17 +44,25 @@ pub fn compress(data: &[u8], frame_bytes: usize, level: i32, threads: usize) -> 
 }
 
 fn compress_in_turn(data: &[u8], frame_bytes: usize, level: i32) -> io::Result<Frames> {
-    let mut compressor = Compressor::new(level)?;
+    let spare = SPARE_COMPRESSORS
+        .try_lock()
+        .ok()
+        .and_then(|mut all| all.pop());
+    let mut compressor = spare.unwrap_or_default();
+    compressor.set_compression_level(level)?;
     compressor.include_checksum(true)?;
-    let mut frame = Vec::with_capacity(zstd_safe::compress_bound(frame_bytes.min(data.len())));
-    let mut frames = Frames::default();
-    frames.bytes.reserve(data.len());
+    let room = |content: &[u8]| zstd_safe::compress_bound(content.len());
+    let mut bytes = Cursor::new(Vec::with_capacity(data.chunks(frame_bytes).map(room).sum()));
+    let mut sizes = vec![];
     for content in data.chunks(frame_bytes) {
-        let size = compressor.compress_to_buffer(content, &mut frame)?;
-        frames.bytes.extend_from_slice(&frame);
-        frames.sizes.push(size as i64);
+        sizes.push(compressor.compress_to_buffer(content, &mut bytes)? as i64);
+        bytes.set_position(bytes.get_ref().len() as u64);
     }
-    Ok(frames)
+    if let Ok(mut all) = SPARE_COMPRESSORS.try_lock() {
+        all.push(compressor);
+    }
+    let bytes = bytes.into_inner();
+    Ok(Frames { bytes, sizes })
 }
 
 /// Decodes `frame`, which must hold exactly as many bytes as `content`.
@@ -78,6 +90,19 @@ mod tests {
         let [one, many] = [1, 5].map(|threads| compress(&sample(), 64, 3, threads).unwrap());
         assert_eq!(one.sizes.len(), 79);
         assert_eq!((one.bytes, one.sizes), (many.bytes, many.sizes));
+    }
+
+    #[test]
+    fn a_used_compressor_gives_the_bytes_of_a_new_one() {
+        let data = Vec::from_iter((0..200_000_u64).map(|at| (at * at / 4001 % 23) as u8));
+        for (level, frame_bytes) in [(3, 65536), (19, 30_000), (1, 65536), (3, 999), (3, 65536)] {
+            let frames = data.chunks(frame_bytes).flat_map(|content| {
+                let mut compressor = Compressor::new(level).unwrap();
+                compressor.include_checksum(true).unwrap();
+                compressor.compress(content).unwrap()
+            });
+            assert!(frames.eq(compress(&data, frame_bytes, level, 1).unwrap().bytes));
+        }
     }
 
     #[test]
