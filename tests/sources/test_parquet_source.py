@@ -35,6 +35,68 @@ def test_rows_come_by_row_group_and_huge_groups_are_cut(path, monkeypatch, block
     assert [type(block.column("text")) for block in outcome.blocks] == [pa.StringArray] * blocks
 
 
+@pytest.fixture
+def long_groups(tmp_path, monkeypatch):
+    """Three groups of 25 rows of 1 kB, which a worker reads in parts of 4 and a last of 1."""
+    monkeypatch.setattr(parquet_files, "_PART_BYTES", 3500)
+    pq.write_table(
+        pa.table({"n": range(75), "text": [f"{n:1000}" for n in range(75)]}),
+        tmp_path / "long.parquet",
+        row_group_size=25,
+        compression="none",
+        use_dictionary=False,
+        write_statistics=False,
+        write_batch_size=1,
+        data_page_size=1,
+        write_page_checksum=True,
+    )
+    return tmp_path / "long.parquet"
+
+
+def numbers_read(path, **share):
+    return [row["n"] for row in sp.Loader(sp.read_parquet(path), tail="keep", **share)]
+
+
+def test_a_row_group_goes_through_the_stages_in_parts(long_groups):
+    class Sizes(sp.RecordStage):
+        def apply(self, block, context):
+            yield sp.Block([len(block)], block.origins.take([0]))
+
+    assert list(sp.read_parquet(long_groups).through(Sizes())) == [4, 4, 4, 4, 4, 4, 1] * 3
+    assert list(sp.read_parquet(long_groups)) == pq.read_table(long_groups).to_pylist()
+
+
+@pytest.mark.parametrize("world", [2, 5])
+def test_ranks_share_the_parts_of_a_row_group_as_they_would_the_whole(
+    long_groups, monkeypatch, world
+):
+    shares = [numbers_read(long_groups, rank=rank, world=world) for rank in range(world)]
+    assert sorted(n for share in shares for n in share) == list(range(75))
+    monkeypatch.setattr(parquet_files, "_PART_BYTES", 2**20)
+    assert shares == [numbers_read(long_groups, rank=rank, world=world) for rank in range(world)]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_resume_may_fall_in_any_part(long_groups, world):
+    def loader():
+        return sp.Loader(sp.read_parquet(long_groups), rank=0, world=world, tail="keep")
+
+    first = loader()
+    rows, states = zip(*((row, first.state_dict()) for row in first), strict=True)
+    for taken, state in enumerate(states, start=1):
+        resumed = loader()
+        resumed.load_state_dict(state)
+        assert tuple(resumed) == rows[taken:]
+
+
+def test_damage_loses_the_rest_of_a_row_group_and_counts_it(long_groups, tmp_path):
+    data = long_groups.read_bytes()
+    long_groups.write_bytes(data.replace(b" 39", b" 93"))
+    report = sp.read_parquet(long_groups).write(sp.ParquetSink(tmp_path / "out"))
+    assert numbers_read(long_groups) == [*range(37), *range(50, 75)]
+    assert (report.read, report.written, report.rejected) == (75, 62, {"damaged file": 13})
+
+
 def test_a_long_repeated_value_does_not_swell_a_block(tmp_path):
     prompts = pa.DictionaryArray.from_arrays([0] * 400, ["x" * 100_000])
     pq.write_table(pa.table({"prompt": prompts}), tmp_path / "a.parquet", store_schema=False)

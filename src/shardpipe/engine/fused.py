@@ -14,7 +14,7 @@ from shardpipe.engine.block import Block
 from shardpipe.engine.chain import Chain
 from shardpipe.engine.node import Context, Node, State, Step, Steps
 from shardpipe.engine.share import Portion, Share
-from shardpipe.engine.source import Source
+from shardpipe.engine.source import LongPiece, Source
 from shardpipe.engine.stage import StageContext
 from shardpipe.engine.tally import Tally
 
@@ -56,24 +56,30 @@ class PieceJob:
     def _outputs(self, task: PieceTask) -> Iterator[tuple[Block, Tally]]:
         portion = task.portion
         context = StageContext(self.label, "source", self.epoch)
-        with context.blaming(_Brief(task.piece)):
-            block = self.load(task.piece, context)
         first = task.portion.split + task.piece_number
-        # A piece with few records, such as one path, is shared by what the stages make of it.
-        shares_input = not self.whole_pieces and len(block) > 1
-        if portion.lanes and shares_input:
-            block = block.where(portion.owns(first, len(block)))
-            if not portion.reports:
-                context.flush()
-        context.count.rows_out = len(block)
-        context.count.rows_in = len(block) + sum(len(x.origins) for x in context.count.dropped)
-        for output, tally in self.chain.run(block, self.epoch, (context.flush(),)):
-            if portion.lanes and not shares_input:
-                owned = portion.owns(first, len(output))
-                first += len(output)
-                yield output.where(owned), tally if portion.reports else ()
-            else:
-                yield output, tally
+        for block in self._blocks(task.piece, context):
+            # A piece with few records, such as one path, is shared by what the stages make of it.
+            shares_input = not self.whole_pieces and len(block) > 1
+            if portion.lanes and shares_input:
+                owned = portion.owns(first, len(block))
+                first += len(block)
+                block = block.where(owned)
+                if not portion.reports:
+                    context.flush()
+            context.count.rows_out = len(block)
+            context.count.rows_in = len(block) + sum(len(x.origins) for x in context.count.dropped)
+            for output, tally in self.chain.run(block, self.epoch, (context.flush(),)):
+                if portion.lanes and not shares_input:
+                    owned = portion.owns(first, len(output))
+                    first += len(output)
+                    yield output.where(owned), tally if portion.reports else ()
+                else:
+                    yield output, tally
+
+    def _blocks(self, piece: Any, context: StageContext) -> Iterator[Block]:
+        with context.blaming(_Brief(piece)):
+            for part in piece.parts() if isinstance(piece, LongPiece) else (piece,):
+                yield self.load(part, context)
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,17 @@ class Source(ABC):
         return None
 
 
+class LongPiece(ABC):
+    """A piece that one worker reads a part at a time, and takes each through the stages.
+
+    The parts reuse one another's memory, and are still in the CPU's cache for the stages.
+    """
+
+    @abstractmethod
+    def parts(self) -> Iterator[Any]:
+        """Smaller pieces with the same records, which `Source.load` takes."""
+
+
 class RecordSource(Source):
     """The simplest source to write: list the splits, and yield the records of one."""
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from shardpipe import limits
 from shardpipe.arguments import format_bytes
 from shardpipe.engine.block import BLOCK_BYTES, Block
 from shardpipe.engine.origins import Origins, Place
+from shardpipe.engine.source import LongPiece
 from shardpipe.engine.stage import StageContext
 from shardpipe.errors import InputError, Reject
 from shardpipe.storage.inputs import InputFile
@@ -28,10 +30,17 @@ from shardpipe.streams.sources.files import (
 )
 
 _WHOLE_GROUP_BYTES = 32 * 2**20
+_PART_BYTES = 2 * 2**20
 _BLOCK_ROWS = 2**16
 _BUFFER_BYTES = 2**20
 _SAMPLED_ROWS = 16
 _LISTED_ROWS = 2**22
+# Arrow's own allocator takes several times the memory that a reader uses, all in fresh pages.
+_POOL_OPTION = (
+    {"memory_pool": pa.system_memory_pool()}
+    if "memory_pool" in inspect.signature(pq.ParquetFile).parameters
+    else {}
+)
 
 
 @dataclass(frozen=True)
@@ -85,7 +94,7 @@ class Parquet(FileFormat):
 
 
 @dataclass(frozen=True)
-class RowGroup(Piece):
+class RowGroup(Piece, LongPiece):
     file: InputFile
     version: str
     columns: tuple[str, ...] | None
@@ -101,11 +110,15 @@ class RowGroup(Piece):
         sampled = _sampled_row_bytes(self.file, self.version, self.columns)
         row_bytes = max(self.decoded_bytes // len(self.rows), sampled, 1)
         if len(self.rows) <= min(_WHOLE_GROUP_BYTES // row_bytes, _BLOCK_ROWS):
-            return (self,)
+            return (replace(self, decoded_bytes=row_bytes * len(self.rows)),)
         return self._read(max(1, min(BLOCK_BYTES // row_bytes, _BLOCK_ROWS)))
 
+    def parts(self) -> Iterator[Piece]:
+        count = max(1, self.decoded_bytes // _PART_BYTES)
+        return self._read(-(-len(self.rows) // count))
+
     def load(self, context: StageContext) -> Block:
-        return Block.concat([piece.load(context) for piece in self._read(len(self.rows))])
+        return Block.concat([part.load(context) for part in self.parts()])
 
     def _read(self, block_rows: int) -> Iterator[Piece]:
         place, rest = Place(self.file.name), self.rows
@@ -138,6 +151,7 @@ def _batches(
         buffer_size=_BUFFER_BYTES,
         pre_buffer=False,
         page_checksum_verification=True,
+        **_POOL_OPTION,
     )
     for batch in reader.iter_batches(rows, groups, columns, use_threads=False):
         batch.validate(full=True)
