@@ -4,8 +4,10 @@ With apt it is about 100 MB of prose and code in English, Chinese, Japanese and 
 Debian's documentation packages. Without, it is the source of Python's standard library.
 
 Any Parquet file with a `text` column can stand in: pass it to a benchmark as `--corpus`.
+`--sources` makes one from up to 100 MB of the files below a folder, with no document twice.
 
 Usage: python benchmarks/corpus.py [FOLDER]
+       python benchmarks/corpus.py FOLDER --sources ~/.cargo/registry/src '*.rs'
 """
 
 from __future__ import annotations
@@ -39,6 +41,7 @@ DOCUMENT_CHARACTERS = 1800
 GROUP_ROWS = 5000
 DIGEST_ROWS = 256
 SLOW_PART = 10
+SOURCE_BYTES = 10**8
 
 
 class Texts(NamedTuple):
@@ -53,9 +56,6 @@ class Texts(NamedTuple):
 
 def corpus(folder: Path = WORK / "corpus") -> Path:
     """The path of corpus.parquet, with corpus.jsonl beside it. Both are made on first use."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     parquet = folder / "corpus.parquet"
     if parquet.exists():
         return parquet
@@ -64,14 +64,35 @@ def corpus(folder: Path = WORK / "corpus") -> Path:
     except (OSError, subprocess.CalledProcessError) as error:
         print(f"Using Python's standard library, since apt failed: {error}", file=sys.stderr)
         files = list(_library_files())
-    texts = [text for file in files for text in _cut(file.decode(errors="replace")) if text.strip()]
-    random.Random(0).shuffle(texts)
+    return _write(folder, [text for file in files for text in _documents(file)])
 
+
+def source_corpus(folder: Path, root: Path, pattern: str) -> Path:
+    """Like `corpus`, from a random choice of the files below `root`."""
+    paths = sorted(filter(Path.is_file, root.rglob(pattern)))
+    random.Random(0).shuffle(paths)
+    texts: dict[str, None] = {}
+    size = 0
+    for text in (text for path in paths for text in _documents(path.read_bytes())):
+        size += 0 if text in texts else len(text.encode())
+        if size > SOURCE_BYTES:
+            break
+        texts[text] = None
+    if not texts:
+        sys.exit(f"There is no text in files named {pattern} below {root}.")
+    return _write(folder, list(texts))
+
+
+def _write(folder: Path, texts: list[str]) -> Path:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    random.Random(0).shuffle(texts)
     folder.mkdir(parents=True, exist_ok=True)
     _write_lines(folder / "corpus.jsonl", texts)
-    unfinished = parquet.with_suffix(".partial")
+    unfinished = folder / "corpus.partial"
     pq.write_table(pa.table({"text": texts}), unfinished, row_group_size=GROUP_ROWS)
-    return unfinished.rename(parquet)
+    return unfinished.rename(folder / "corpus.parquet")
 
 
 def prepared(options: argparse.Namespace) -> Texts:
@@ -132,6 +153,10 @@ def _library_files() -> Iterator[bytes]:
     return (path.read_bytes() for path in paths if "site-packages" not in path.parts)
 
 
+def _documents(file: bytes) -> Iterator[str]:
+    return filter(str.strip, _cut(file.decode(errors="replace")))
+
+
 def _cut(text: str) -> Iterator[str]:
     """Documents of whole paragraphs, each just past the wanted length."""
     start = 0
@@ -142,4 +167,12 @@ def _cut(text: str) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    print(corpus(*map(Path, sys.argv[1:2])))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--sources", nargs=2, metavar=("ROOT", "PATTERN"))
+    given = parser.parse_args()
+    if not given.sources:
+        print(corpus(given.folder or WORK / "corpus"))
+    else:
+        root, pattern = given.sources
+        print(source_corpus(given.folder or WORK / "sources", Path(root), pattern))
