@@ -154,13 +154,21 @@ def rechunk_floor(src: str, order: str) -> str:
     return digest_output()
 
 
+def random_batches(chunks: int, batch: int) -> list[list[int]]:
+    return np.random.default_rng(0).integers(0, chunks, READS).reshape(-1, batch).tolist()
+
+
 def read_all(read: Callable[[list[int]], Any], chunks: int, batch: int) -> str:
     """Time the same random chunks for all, `batch` to a call, then digest a quarter of them."""
-    wanted = np.random.default_rng(0).integers(0, chunks, READS).reshape(-1, batch).tolist()
+    wanted = random_batches(chunks, batch)
     np.empty(2**24, "u1")  # having freed a large block, malloc keeps the pages of smaller ones
     with timed():
         for numbers in wanted:
             read(numbers)
+    return digest_reads(read, wanted)
+
+
+def digest_reads(read: Callable[[list[int]], Any], wanted: list[list[int]]) -> str:
     hasher = xxhash.xxh3_64()
     for numbers in wanted[::4]:
         for chunk in read(numbers):
@@ -217,15 +225,26 @@ def read_tensorstore(path: str, chunks: int, batch: int, memmap: bool) -> str:
 
 
 def read_floor(path: str, chunks: int, batch: int) -> str:
-    """Two threads read and decode, and check nothing."""
-    import numcodecs
+    """Two threads read and decode half of the chunks each, into memory that they use again.
 
-    def read(chunk: int) -> Any:
-        with open(f"{path}/rgb/{chunk}.0.0.0.0", "rb", buffering=0) as file:
-            return np.frombuffer(decode(file.read()), "u1")
+    They check nothing, and never wait for each other at the end of a batch.
+    """
+    from numcodecs import blosc
 
-    numcodecs.blosc.use_threads, decode = False, lz4(1).decode
-    return on_two_threads(read, chunks, batch)
+    def read(numbers: list[int]) -> Iterator[Any]:
+        stored, decoded = np.empty(2 * size, "u1"), np.empty(size, "u1")
+        for chunk in numbers:
+            file = os.open(f"{path}/rgb/{chunk}.0.0.0.0", os.O_RDONLY)
+            os.readv(file, [stored])
+            os.close(file)
+            yield blosc.decompress(stored, decoded)
+
+    size = int(np.prod(json.loads(Path(path, "rgb", ".zarray").read_text())["chunks"]))
+    blosc.use_threads, wanted = False, random_batches(chunks, batch)
+    halves = np.reshape(wanted, (2, -1)).tolist()
+    with timed(), ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda half: sum(1 for _ in read(half)), halves))
+    return digest_reads(read, wanted)
 
 
 def rechunk_case(name: str, rows: int, chunk_rows: int, contenders: list[Contender]) -> Case:

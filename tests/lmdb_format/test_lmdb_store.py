@@ -70,6 +70,25 @@ def test_a_file_cut_under_an_open_reader_is_an_error(tmp_path):
         reader[5]
 
 
+@pytest.mark.parametrize("lost", [1, 5000, 600_000])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_large_value_is_read_from_disk_or_cache_until_it_is_cut(tmp_path, lost, threads):
+    value, path = random.Random(0).randbytes(1_000_000), tmp_path / "data.mdb"
+    write_entries(tmp_path, {b"key": value})
+    end = path.read_bytes().index(value) + len(value)
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    store = _native.LmdbFile(str(path))
+    for row in np.zeros((2, len(value)), np.uint8):
+        store.read_row(b"key", row, threads)
+        assert row.tobytes() == value
+    os.truncate(path, end - lost)
+    with pytest.raises(ValueError, match="cut short"):
+        store.read_row(b"key", row, threads)
+
+
 def test_damaged_pages_give_only_our_errors(tmp_path):
     write_entries(tmp_path, trainer_entries(range(200)))
     data, rng, refused = tmp_path / "data.mdb", np.random.default_rng(0), 0

@@ -1,4 +1,5 @@
 import collections
+import itertools
 import multiprocessing
 import pickle
 import runpy
@@ -66,13 +67,20 @@ LAYOUTS = [pytest.param(2, *x, id=f"v2 {name}") for name, x in V2_LAYOUTS.items(
 @pytest.fixture
 def decoded(monkeypatch):
     """How often each slab of each array was decoded."""
-    counts, decode = collections.Counter(), StoredArray._decode
+    counts = collections.Counter()
+    natively, in_python = StoredArray._decode_natively, StoredArray._decode_in_python
 
-    def counting(array, number):
+    def counting_natively(array, numbers, *rest):
+        are_read = natively(array, numbers, *rest)
+        counts.update((array.path, x) for x in itertools.compress(numbers, are_read))
+        return are_read
+
+    def counting_in_python(array, number):
         counts.update([(array.path, number)])
-        return decode(array, number)
+        return in_python(array, number)
 
-    monkeypatch.setattr(StoredArray, "_decode", counting)
+    monkeypatch.setattr(StoredArray, "_decode_natively", counting_natively)
+    monkeypatch.setattr(StoredArray, "_decode_in_python", counting_in_python)
     return counts
 
 

@@ -6,16 +6,20 @@ use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 
-use numpy::{IntoPyArray, PyArray1};
+use numpy::{IntoPyArray, PyArray1, PyUntypedArray};
 use pyo3::prelude::*;
+use shardpipe_core::chunk_file::{self, Chunk};
 use shardpipe_core::mapped::Mapped;
 use shardpipe_core::npz;
+
+use crate::buffers::bytes_to_fill;
 
 /// A dtype, a shape and the bytes.
 type Rows<'py> = (String, Vec<usize>, Bound<'py, PyArray1<u8>>);
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(read_sized_file, module)?)?;
+    module.add_function(wrap_pyfunction!(read_zarr_chunks, module)?)?;
     module.add_function(wrap_pyfunction!(crc32_in_file, module)?)?;
     module.add_function(wrap_pyfunction!(npz_leading_rows, module)?)
 }
@@ -29,6 +33,31 @@ fn read_sized_file(py: Python<'_>, path: PathBuf, size: usize) -> Option<Bound<'
         (file.read_to_end(&mut bytes).ok()? == size).then_some(bytes)
     });
     Some(bytes?.into_pyarray(py))
+}
+
+/// Decodes the file `paths[i]` into `targets[i]`, checked against `sums[i]`, a size and an XXH3.
+/// It tells for each whether that worked.
+#[pyfunction]
+fn read_zarr_chunks(
+    py: Python<'_>,
+    paths: Vec<PathBuf>,
+    sums: Vec<Option<(usize, u64)>>,
+    mut targets: Vec<Bound<'_, PyUntypedArray>>,
+    is_blosc: bool,
+    threads: usize,
+) -> PyResult<Vec<bool>> {
+    let mut chunks = Vec::with_capacity(paths.len());
+    for ((path, sum), target) in paths.iter().zip(sums).zip(&mut targets) {
+        // SAFETY: callers pass new memory, and no part of it twice.
+        let target = unsafe { bytes_to_fill(target) }?;
+        chunks.push(Chunk {
+            path,
+            sum,
+            is_blosc,
+            target,
+        });
+    }
+    Ok(py.detach(|| chunk_file::read_all(chunks, threads)))
 }
 
 #[pyfunction]

@@ -1,17 +1,15 @@
 //! Reading LMDB files. Damage raises `ValueError`, and a failing disk `OSError`.
 
-use std::collections::btree_map::{BTreeMap, Entry};
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
-use std::process;
-use std::sync::Mutex;
 
-use numpy::{PyReadwriteArray2, PyUntypedArrayMethods};
+use numpy::{PyReadwriteArray2, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyIndexError, PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use shardpipe_core::lmdb::Store;
+
+use crate::buffers::bytes_to_fill;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<LmdbFile>()
@@ -41,6 +39,19 @@ impl LmdbFile {
         values.map_err(raise)
     }
 
+    fn read_row(
+        &self,
+        py: Python<'_>,
+        key: &[u8],
+        mut row: Bound<'_, PyUntypedArray>,
+        threads: usize,
+    ) -> PyResult<()> {
+        // SAFETY: callers pass a new array.
+        let bytes = unsafe { bytes_to_fill(&mut row) }?;
+        py.detach(|| self.0.cursor().read_into(key, bytes, threads))
+            .map_err(raise)
+    }
+
     fn read_rows(
         &self,
         py: Python<'_>,
@@ -53,34 +64,15 @@ impl LmdbFile {
         if slots.iter().any(|&slot| slot >= rows) {
             return Err(PyIndexError::new_err("slot outside the table"));
         }
-        let helpers = helpers(py, threads.saturating_sub(1));
         let (bytes, mut cursor) = (table.as_slice_mut()?, self.0.cursor());
         py.detach(|| {
             let mut pairs = keys.iter().zip(slots);
             pairs.try_for_each(|(key, at)| {
-                cursor.read_into(key, &mut bytes[at * width..][..width], helpers)
+                cursor.read_into(key, &mut bytes[at * width..][..width], threads)
             })
         })
         .map_err(raise)
     }
-}
-
-/// A pool of so many threads. It stays, since starting one takes as long as copying a megabyte.
-///
-/// Pools are kept by process id, as a forked child has none of its parent's threads. The lock is
-/// taken only under the GIL, so never while Python forks.
-fn helpers(_: Python<'_>, count: usize) -> Option<&'static ThreadPool> {
-    static POOLS: Mutex<BTreeMap<(u32, usize), &ThreadPool>> = Mutex::new(BTreeMap::new());
-    if count == 0 {
-        return None;
-    }
-    Some(match POOLS.lock().ok()?.entry((process::id(), count)) {
-        Entry::Occupied(known) => known.get(),
-        Entry::Vacant(place) => {
-            let pool = ThreadPoolBuilder::new().num_threads(count).build().ok()?;
-            place.insert(Box::leak(Box::new(pool)))
-        }
-    })
 }
 
 fn raise(error: io::Error) -> PyErr {

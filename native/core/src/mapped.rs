@@ -2,7 +2,11 @@
 
 use std::fs::File;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapOptions};
+
+/// A multiple of every page size.
+const ALIGNMENT: usize = 1 << 16;
+const SMALLEST_PAGE: usize = 1 << 12;
 
 pub struct Mapped(Mmap);
 
@@ -33,6 +37,44 @@ impl Mapped {
     }
 }
 
+/// The parts of a file that are in the page cache, and so safe from a failing disk.
+///
+/// Asking which those are takes a fraction of the time that `Mapped` takes to load them again.
+pub struct Cached(Mmap);
+
+impl Cached {
+    /// `None` where the file cannot be mapped, or the kernel does not tell what is cached.
+    pub fn new(file: &File) -> Option<Self> {
+        // To a user who may not write a file, Linux calls every page cached, even one past its end.
+        let past_the_end = file.metadata().ok()?.len().next_multiple_of(1 << 30) + (1 << 30);
+        // SAFETY: this map is never read.
+        let probe = unsafe { MmapOptions::new().offset(past_the_end).len(1).map(file) }.ok()?;
+        let is_told = cfg!(target_os = "linux") && !is_cached(&probe);
+        is_told
+            .then(|| Mapped::new(file))?
+            .map(|mapped| Self(mapped.0))
+    }
+
+    /// On `None`, a plain read gets the bytes or tells what is wrong.
+    pub fn get(&self, file: &File, offset: u64, length: usize) -> Option<&[u8]> {
+        let start = usize::try_from(offset).ok()?;
+        let before = start % ALIGNMENT;
+        let pages = self.0.get(start - before..start.checked_add(length)?)?;
+        // Pages that were cut off may stay cached, if they are part of a larger one.
+        let is_there = offset + length as u64 <= file.metadata().ok()?.len();
+        (is_there && is_cached(pages)).then(|| &pages[before..])
+    }
+}
+
+/// Whether all of a part of a map, which starts with a page, is in memory.
+fn is_cached(pages: &[u8]) -> bool {
+    let mut states = vec![1_u8; pages.len().div_ceil(SMALLEST_PAGE)];
+    let start = pages.as_ptr().cast_mut().cast();
+    // SAFETY: the call touches no page, and writes one byte for each.
+    let status = unsafe { libc::mincore(start, pages.len(), states.as_mut_ptr().cast()) };
+    status == 0 && states.iter().all(|state| state & 1 == 1)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -44,10 +86,14 @@ mod tests {
         fs::write(&path, vec![7; 1 << 20]).unwrap();
         let file = File::options().read(true).write(true).open(&path).unwrap();
         fs::remove_file(&path).unwrap();
-        let mapped = Mapped::new(&file).unwrap();
+        let (mapped, cached) = (Mapped::new(&file).unwrap(), Cached::new(&file));
+        let cached = |offset, length| cached.as_ref()?.get(&file, offset, length);
+        assert!(cached(70_000, 3).is_none_or(|bytes| bytes == [7; 3]));
+        assert!(cached(1, 1 << 20).is_none());
         assert!(mapped.get(5, 3).is_none_or(|bytes| bytes == [7; 3]));
         assert!(mapped.get(1, 1 << 20).is_none());
         file.set_len(1 << 19).unwrap();
         assert!(mapped.get(0, 1 << 20).is_none());
+        assert!(cached(0, 1 << 20).is_none());
     }
 }

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe import _native
-from shardpipe.disk import naming
 from shardpipe.errors import DamagedDataError
 
 FORMAT = "lmdb"
@@ -48,6 +49,25 @@ def is_data_file(head: bytes) -> bool:
     return _MAGIC in (head[16:20], head[24:28])
 
 
+@dataclass(frozen=True)
+class _Blame:
+    """Entered for every row, so not a generator, which costs several times as much."""
+
+    path: Path
+    shown_as: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, (ValueError, RecursionError)):
+            raise DamagedDataError(
+                f"{self.shown_as} is damaged: {error}. Copy it again, or convert the data again."
+            ) from error
+        if isinstance(error, OSError) and error.errno is not None and error.filename is None:
+            error.filename = str(self.path)
+
+
 class Store:
     """One environment, read with checks and without a lock.
 
@@ -55,27 +75,24 @@ class Store:
     """
 
     def __init__(self, path: Path, shown_as: str) -> None:
-        self.shown_as, self._path = shown_as, path
+        self.shown_as, self._blame = shown_as, _Blame(path, shown_as)
         with self.reading():
             self._file = _native.LmdbFile(str(path))
         self.entries = self._file.entries()
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
+    def reading(self) -> AbstractContextManager[None]:
         """Blame this file for a `ValueError`, as decoding its values may raise."""
-        try:
-            with naming(self._path):
-                yield
-        except (ValueError, RecursionError) as error:
-            raise DamagedDataError(
-                f"{self.shown_as} is damaged: {error}. Copy it again, or convert the data again."
-            ) from error
+        return self._blame
 
     def values(self, keys: list[bytes]) -> list[bytes]:
         values = self._file.get(keys)
         if None in values:
             raise ValueError(f"the key {keys[values.index(None)].decode()} is missing")
         return values  # type: ignore[return-value]
+
+    def read_row(self, key: bytes, row: NDArray[Any], threads: int) -> None:
+        """Copy a value to a new array, which it must fill."""
+        self._file.read_row(key, row, threads)
 
     def read_rows(
         self, keys: list[bytes], slots: list[int], table: NDArray[np.uint8], threads: int

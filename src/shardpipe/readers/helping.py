@@ -15,7 +15,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_THREADS = 4  # past that they wait for memory, or for the GIL
-_BYTES_PER_THREAD = 2**20
+_BYTES_PER_THREAD = 2**18
+_PYTHON_THREAD_COST = 4  # it needs so many times the bytes of a native one to pay
 
 
 @functools.cache
@@ -33,7 +34,7 @@ os.register_at_fork(after_in_child=_helpers.cache_clear)
 
 
 def threads_for(size: int) -> int:
-    """How many threads, the caller's included, should share the reading of so many bytes."""
+    """How many native threads, the caller's included, should share the reading of so many bytes."""
     if size < 2 * _BYTES_PER_THREAD or nesting.inside_engine:
         return 1
     return min(_cores(), size // _BYTES_PER_THREAD)
@@ -48,7 +49,7 @@ def read_each(read: Callable[[Item], Result], items: Sequence[Item], size: int) 
         for at, item in unread:
             results[at] = read(item)
 
-    others = min(threads_for(size), len(items)) - 1
+    others = min(threads_for(size // _PYTHON_THREAD_COST), len(items)) - 1
     helping = [_helpers().submit(take_turns) for _ in range(others)]
     take_turns()
     for helper in helping:

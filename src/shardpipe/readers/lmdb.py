@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.buffers import recycled_tensor
+from shardpipe.buffers import recycled_array, recycled_tensor
 from shardpipe.columns import Column, Columns, Indices, offsets_of
 from shardpipe.engine.order import Locality
 from shardpipe.errors import DamagedDataError, InputError, ShardpipeWarning, StateError
@@ -29,6 +29,7 @@ _Wanted = tuple[layout.Store, list[int], list[int]]
 """A store, rows of it, and the places of those rows in the result."""
 
 _NUMBERED_SHARD = re.compile(r"shard_(\d+)/data\.mdb")
+_STORED_AS = {name: np.dtype(name.replace("bfloat", "uint")) for name in DTYPES}
 _HEAD_BYTES = 32
 _MOST_REMOTE_BLOCKS = 2**18
 
@@ -202,13 +203,16 @@ def _blank(field: Field, rows: int) -> Column:
 
 
 def _value(store: layout.Store, name: str, field: Field, row: int) -> Any:
-    if field.dtype is None or field.shape is None:
+    key = layout.data_key(name, row)
+    if field.dtype is None:
+        return field.decode(*store.values([key]))
+    if field.shape is None:
         _fill(column := [None], name, field, (store, [row], [0]))
         return column[0]
-    tensor = recycled_tensor(field.shape, DTYPES[field.dtype])
-    table = tensor_bytes(tensor)[None]
-    store.read_rows([layout.data_key(name, row)], [0], table, threads_for(table.size))
-    return tensor
+    array = recycled_array(field.shape, _STORED_AS[field.dtype])
+    store.read_row(key, array, threads_for(array.nbytes))
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if field.dtype == "bfloat16" else tensor
 
 
 def _fill(column: Any, name: str, field: Field, wanted: _Wanted) -> None:

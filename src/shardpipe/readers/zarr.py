@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardpipe.arguments import whole_number
-from shardpipe.columns import Columns, Indices, concat_columns
+from shardpipe.columns import Column, Columns, Indices, concat_columns
 from shardpipe.engine.fingerprint import describe
 from shardpipe.engine.order import Locality
 from shardpipe.errors import DamagedDataError, InputError, ShardpipeWarning, UsageError
@@ -22,7 +22,7 @@ from shardpipe.formats.zarr.hierarchy import Hierarchy
 from shardpipe.formats.zarr.library import require_format
 from shardpipe.formats.zarr.stored import StoredArray, object_codec
 from shardpipe.readers.base import Reader
-from shardpipe.readers.helping import read_each
+from shardpipe.readers.helping import read_each, threads_for
 from shardpipe.readers.zarr_scan import ZarrScan, describe_files
 from shardpipe.storage.folder import Folder
 from shardpipe.storage.locate import PathLike
@@ -151,14 +151,26 @@ class ZarrReader(Reader):
     def take(self, indices: Indices) -> Columns | list[Any]:
         arrays = self.row_arrays.items()
         if not self._chunks:
-            return {name: array.cells.to_column(array.take(indices)) for name, array in arrays}
-        size = self.chunk_size
-        spans = [(at * size, min((at + 1) * size, self.rows)) for at in indices.tolist()]
+            return {name: _rows_of(array, indices) for name, array in arrays}
+        numbers = indices.tolist()
+        records: list[dict[str, Column]] = [{} for _ in numbers]
+        for name, array in arrays:
+            for record, rows in zip(records, self._chunks_of(array, numbers), strict=True):
+                record[name] = array.cells.to_column(rows)
+        return records
 
-        def read(span: tuple[int, int]) -> dict[str, Any]:
-            return {name: x.cells.to_column(x.read(*span)) for name, x in arrays}
-
-        return read_each(read, spans, len(spans) * size * sum(x.cells.row_bytes for _, x in arrays))
+    def _chunks_of(self, array: StoredArray, numbers: list[int]) -> list[Any]:
+        """Native threads decode what they can, and Python's the rest."""
+        size, chunk_bytes = self.chunk_size, self.chunk_size * array.cells.row_bytes
+        chunks: list[Any] = [None] * len(numbers)
+        if array.slab_rows == size:
+            chunks = array.native_slabs(numbers, threads_for(len(numbers) * chunk_bytes))
+        if left := [at for at, chunk in enumerate(chunks) if chunk is None]:
+            spans = [(numbers[at] * size, min((numbers[at] + 1) * size, self.rows)) for at in left]
+            others = read_each(lambda span: array.read(*span), spans, len(left) * chunk_bytes)
+            for at, chunk in zip(left, others, strict=True):
+                chunks[at] = chunk
+        return chunks
 
     @staticmethod
     def collate(chunks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -197,3 +209,8 @@ class ZarrReader(Reader):
     def close(self) -> None:
         for array in self.row_arrays.values():
             array.forget()
+
+
+def _rows_of(array: StoredArray, indices: Indices) -> Column:
+    size = max(array.slab_bytes, len(indices) * array.cells.row_bytes)
+    return array.cells.to_column(array.take(indices, threads_for(size)))

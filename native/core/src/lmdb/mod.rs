@@ -2,21 +2,18 @@
 //!
 //! liblmdb maps the file and trusts it, so a cut or damaged one kills the process, and its Python
 //! package lets a process open a file only once. This checks each offset, and reads with `pread`;
-//! only large values come through a guarded map.
+//! only large values that are in the page cache come through a map.
 //! Damage is an error of the kind `InvalidData`.
 
 mod page;
 
 use std::fs::File;
 use std::io::{ErrorKind, Result};
-use std::iter;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Mutex;
 
-use rayon_core::ThreadPool;
-
-use crate::mapped::Mapped;
+use crate::helpers;
+use crate::mapped::Cached;
 use page::{Meta, Page, Value, damaged};
 
 const MAX_DEPTH: usize = 32;
@@ -25,7 +22,7 @@ const SMALLEST_MAPPED: usize = 1 << 17;
 
 pub struct Store {
     file: File,
-    mapped: Option<Mapped>,
+    cached: Option<Cached>,
     size: u64,
     meta: Meta,
 }
@@ -39,7 +36,7 @@ impl Store {
         let store = Self {
             size: file.metadata()?.len(),
             meta: if is_second_newer { second } else { first },
-            mapped: Mapped::new(&file),
+            cached: Cached::new(&file),
             file,
         };
         store.check_length()?;
@@ -113,11 +110,25 @@ impl Store {
             .ok_or_else(|| damaged("it is cut short"))
     }
 
-    fn read_value(&self, bytes: &mut [u8], offset: u64) -> Result<()> {
-        let mapped = (self.mapped.as_ref()).filter(|_| bytes.len() >= SMALLEST_MAPPED);
-        match mapped.and_then(|mapped| mapped.get(offset, bytes.len())) {
-            Some(stored) => bytes.copy_from_slice(stored),
-            None => read_at(&self.file, bytes, offset)?,
+    fn read_value(&self, bytes: &mut [u8], offset: u64, threads: usize) -> Result<()> {
+        if bytes.len() < SMALLEST_MAPPED {
+            return read_at(&self.file, bytes, offset);
+        }
+        let end = offset + bytes.len() as u64;
+        let pieces = (bytes.chunks_mut(PIECE_BYTES)).zip((offset..).step_by(PIECE_BYTES));
+        helpers::try_each(pieces, threads, |(piece, at)| self.read_piece(piece, at))?;
+        // If it was cut during the copy, the rest of the last page read as zeros.
+        if self.file.metadata()?.len() < end {
+            return Err(damaged("it is cut short"));
+        }
+        Ok(())
+    }
+
+    fn read_piece(&self, piece: &mut [u8], offset: u64) -> Result<()> {
+        match (self.cached.as_ref()).and_then(|cached| cached.get(&self.file, offset, piece.len()))
+        {
+            Some(stored) => piece.copy_from_slice(stored),
+            None => read_at(&self.file, piece, offset)?,
         }
         Ok(())
     }
@@ -142,28 +153,6 @@ fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> Result<()> {
         })
 }
 
-/// Threads take the next piece in turn, so one that wakes late just reads less.
-fn read_with_help(
-    store: &Store,
-    bytes: &mut [u8],
-    offset: u64,
-    helpers: &ThreadPool,
-) -> Result<()> {
-    let pieces = Mutex::new((bytes.chunks_mut(PIECE_BYTES)).zip((offset..).step_by(PIECE_BYTES)));
-    let read = || {
-        let mut turns = iter::from_fn(|| pieces.lock().ok()?.next());
-        turns.try_for_each(|(piece, at)| store.read_value(piece, at))
-    };
-    let mut outcomes = Vec::from_iter((0..helpers.current_num_threads()).map(|_| Ok(())));
-    helpers.in_place_scope(|scope| {
-        for outcome in &mut outcomes {
-            scope.spawn(|_| *outcome = read());
-        }
-        read()
-    })?;
-    outcomes.into_iter().collect()
-}
-
 /// Keeps the pages from the root to the last key, which the next key mostly shares.
 pub struct Cursor<'store> {
     store: &'store Store,
@@ -186,12 +175,7 @@ impl Cursor<'_> {
     }
 
     /// Copies a value that must be there, and fill `target` exactly.
-    pub fn read_into(
-        &mut self,
-        key: &[u8],
-        target: &mut [u8],
-        helpers: Option<&ThreadPool>,
-    ) -> Result<()> {
+    pub fn read_into(&mut self, key: &[u8], target: &mut [u8], threads: usize) -> Result<()> {
         let store = self.store;
         let misfit = |cause: String| damaged(format!("the key {} {cause}", key.escape_ascii()));
         match self.find(key)? {
@@ -206,11 +190,7 @@ impl Cursor<'_> {
                 Ok(())
             }
             Some(Value::OwnPages { first, size }) => {
-                let offset = store.value_offset(first, size)?;
-                match helpers {
-                    Some(helpers) => read_with_help(store, target, offset, helpers),
-                    None => store.read_value(target, offset),
-                }
+                store.read_value(target, store.value_offset(first, size)?, threads)
             }
         }
     }

@@ -65,7 +65,7 @@ class Cells:
     def _holds_bytes(self) -> bool:
         return self.content == "bytes" or self.dtype.kind == "S"
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         item = _GUESSED_STRING_BYTES if self.dtype.hasobject else self.dtype.itemsize
         return math.prod(self.shape) * item
@@ -78,6 +78,10 @@ class Cells:
     def _native(self) -> np.dtype[Any]:
         return self.dtype if self.dtype.kind == "V" else self.dtype.newbyteorder("=")
 
+    @cached_property
+    def _is_torch_dtype(self) -> bool:
+        return self.dtype.isnative and self.dtype.name == self.field.dtype
+
     def to_column(self, rows: NDArray[Any]) -> Column:
         """Rows as a column, which shares their memory."""
         field = self.field
@@ -85,6 +89,8 @@ class Cells:
             return [json.loads(x) for x in rows] if self.content == "json" else list(rows.tolist())
         if not rows.size:
             return torch.empty((len(rows), *field.shape), dtype=DTYPES[field.dtype])
+        if self._is_torch_dtype and rows.dtype == self.dtype and rows.flags.carray:
+            return torch.from_numpy(rows)
         raw = np.ascontiguousarray(rows, self._native).reshape(-1).view(np.uint8)
         return torch.from_numpy(raw).view(DTYPES[field.dtype]).view(len(rows), *field.shape)
 

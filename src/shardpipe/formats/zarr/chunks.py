@@ -68,6 +68,12 @@ class ChunkCodec:
         return f"{self.prefix}{chunk}" + f"{self.separator}0" * len(self.cells.shape)
 
     @cached_property
+    def may_be_native(self) -> bool:
+        """Whether the native reader is worth a try. Each chunk's header has the last word."""
+        is_known = self.compressor is None or self.compressor.get("id") == "blosc"
+        return is_known and self.cells.row_bytes > 0 and not self.cells.dtype.hasobject
+
+    @cached_property
     def _codec(self) -> Any:
         return self.compressor and numcodecs.get_codec(dict(self.compressor))
 

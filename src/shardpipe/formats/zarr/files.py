@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from shardpipe import _native
 from shardpipe.disk import FileSum, sum_bytes
 from shardpipe.errors import DamagedDataError
 from shardpipe.formats.manifest import Manifest, read_manifest
+from shardpipe.formats.zarr.chunks import ChunkCodec
 from shardpipe.formats.zarr.hierarchy import ARRAY_DOCUMENTS
 from shardpipe.storage.folder import Folder
 
@@ -44,6 +45,24 @@ class ChunkFiles:
             if path in arrays and base in documents:
                 self._read_checked(name, expected)
 
+    def decode_natively(
+        self,
+        array: str,
+        codec: ChunkCodec,
+        chunks: Sequence[int],
+        targets: list[NDArray[Any]],
+        threads: int,
+    ) -> list[bool]:
+        """Read, check and decode local chunks in one call. False leaves one to `read_chunk`."""
+        folder = self.folder.show(array)
+        return _native.read_zarr_chunks(
+            [f"{folder}/{codec.key(chunk)}" for chunk in chunks],
+            [self._listed(array, chunk) for chunk in chunks],
+            targets,
+            codec.compressor is not None,
+            threads,
+        )
+
     def read_chunk(self, array: str, key: str, chunk: int) -> Any:
         """A chunk of whole rows. Only in another tool's array may it be missing, and so None."""
         if (expected := self._expected(array, chunk)) is None:
@@ -58,6 +77,10 @@ class ChunkFiles:
         self.folder.prefetch((f"{x}/{key}", self._expected(x, chunk)) for x, key, chunk in chunks)
 
     def _expected(self, array: str, chunk: int) -> FileSum | None:
+        listed = self._listed(array, chunk)
+        return None if listed is None else {"size": listed[0], "xxh3": f"{listed[1]:016x}"}
+
+    def _listed(self, array: str, chunk: int) -> tuple[int, int] | None:
         if self._tables is None and self._manifest_name:
             manifest = read_manifest(self.folder, self._manifest_name)
             if manifest is None:
@@ -66,8 +89,7 @@ class ChunkFiles:
         table = (self._tables or {}).get(array)
         if table is None or chunk >= len(table):
             return None
-        size, digest = table[chunk].tolist()
-        return {"size": size, "xxh3": f"{digest:016x}"}
+        return table.item(chunk, 0), table.item(chunk, 1)
 
     def read(self, name: str, expected: FileSum | None = None) -> Any:
         """A file's bytes, or None if it is missing. A large one is mapped, to take no memory."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,10 @@ def object_codec(document: dict[str, Any]) -> str | None:
 
 
 class StoredArray:
-    """Decodes chunks of whole rows directly, and any other layout through zarr-python."""
+    """Decodes chunks of whole rows natively or with numcodecs, and others through zarr-python.
+
+    `threads` is how many may share the decoding, the caller's included.
+    """
 
     def __init__(
         self, files: ChunkFiles, path: str, document: dict[str, Any], attributes: dict[str, Any]
@@ -57,7 +60,11 @@ class StoredArray:
             ) from error
         self.slab_rows: int = self._slab_rows(chunks)
         """How many rows are decoded together."""
-        self._cache = SlabCache(self.slab_rows * self.cells.row_bytes)
+        self.slab_bytes = self.slab_rows * self.cells.row_bytes
+        self._cache = SlabCache(self.slab_bytes)
+        self._may_be_native = (
+            self._codec is not None and self._codec.may_be_native and not files.folder.is_remote
+        )
 
     @property
     def location(self) -> str:
@@ -113,33 +120,50 @@ class StoredArray:
         """The value of a 0-d array."""
         return self._through_zarr(())
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
+    def read(self, start: int, stop: int, threads: int = 1) -> NDArray[Any]:
         """A non-empty run of rows, in memory that is the caller's alone."""
         size = self.slab_rows
         if start % size == 0 and stop == min(start + size, len(self)):
-            return self._decode(start // size)
-        rows = recycled_array((stop - start, *self.cells.shape), self.cells.dtype)
+            return self._decode(start // size, threads)
+        rows, whole, targets = self._empty(stop - start), [], []
         for number in range(start // size, (stop - 1) // size + 1):
             first = number * size
             low, high = max(start, first), min(stop, first + size)
-            slab = self._slab(number, high - low)
-            rows[low - start : high - start] = slab[low - first : high - first]
+            target = rows[low - start : high - start]
+            if high - low == size:
+                whole.append(number)
+                targets.append(target)
+            else:
+                target[:] = self._slab(number, high - low, threads)[low - first : high - first]
+        self._decode_into(whole, targets, threads)
         return rows
 
-    def take(self, indices: Indices) -> NDArray[Any]:
+    def take(self, indices: Indices, threads: int = 1) -> NDArray[Any]:
         """The rows at some indices. Each slab is decoded once."""
-        if (np.diff(indices) == 1).all():
-            return self.read(int(indices[0]), int(indices[-1]) + 1)
-        rows = recycled_array((len(indices), *self.cells.shape), self.cells.dtype)
+        if len(indices) == 1 or (np.diff(indices) == 1).all():
+            return self.read(int(indices[0]), int(indices[-1]) + 1, threads)
+        rows = self._empty(len(indices))
         if self.slab_rows == 1:
-            for slot, index in enumerate(indices.tolist()):
-                rows[slot : slot + 1] = self._decode(index)
+            self._decode_into(indices.tolist(), list(rows[:, None]), threads)
             return rows
         numbers, within = np.divmod(indices, self.slab_rows)
         order = np.argsort(numbers, kind="stable")
         for slots in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-            rows[slots] = self._slab(int(numbers[slots[0]]), len(slots))[within[slots]]
+            rows[slots] = self._slab(int(numbers[slots[0]]), len(slots), threads)[within[slots]]
         return rows
+
+    def native_slabs(self, numbers: Sequence[int], threads: int) -> list[NDArray[Any] | None]:
+        """Slabs from one native call, with None for each that it cannot decode."""
+        if not self._may_be_native:
+            return [None] * len(numbers)
+        size, rows = self.slab_rows, self.shape[0]
+        slabs: list[Any] = [self._empty(size) for _ in numbers]
+        for at, is_read in enumerate(self._decode_natively(numbers, slabs, threads)):
+            if not is_read:
+                slabs[at] = None
+            elif (left := rows - numbers[at] * size) < size:
+                slabs[at] = slabs[at][:left]
+        return slabs
 
     def chunks(self, indices: Indices) -> Iterator[tuple[str, str, int]]:
         """The path, key and number of each chunk of whole rows that holds some of these."""
@@ -153,11 +177,32 @@ class StoredArray:
     def forget(self) -> None:
         self._cache.clear()
 
-    def _slab(self, number: int, wanted: int) -> NDArray[Any]:
-        rows = min(self.slab_rows, len(self) - number * self.slab_rows)
-        return self._cache.get(number, self._decode, rows=rows, wanted=wanted)
+    def _empty(self, rows: int) -> NDArray[Any]:
+        return recycled_array((rows, *self.cells.shape), self.cells.dtype)
 
-    def _decode(self, number: int) -> NDArray[Any]:
+    def _slab(self, number: int, wanted: int, threads: int) -> NDArray[Any]:
+        rows = min(self.slab_rows, len(self) - number * self.slab_rows)
+        return self._cache.get(number, lambda x: self._decode(x, threads), rows=rows, wanted=wanted)
+
+    def _decode(self, number: int, threads: int = 1) -> NDArray[Any]:
+        (slab,) = self.native_slabs([number], threads)
+        return self._decode_in_python(number) if slab is None else slab
+
+    def _decode_into(self, numbers: list[int], targets: list[NDArray[Any]], threads: int) -> None:
+        """Fill each target with a slab that is not short."""
+        are_read = self._decode_natively(numbers, targets, threads)
+        for number, target, is_read in zip(numbers, targets, are_read, strict=True):
+            if not is_read:
+                target[:] = self._decode_in_python(number)
+
+    def _decode_natively(
+        self, numbers: Sequence[int], targets: list[NDArray[Any]], threads: int
+    ) -> list[bool]:
+        if self._codec is None or not self._may_be_native:
+            return [False] * len(numbers)
+        return self._files.decode_natively(self.path, self._codec, numbers, targets, threads)
+
+    def _decode_in_python(self, number: int) -> NDArray[Any]:
         start = number * self.slab_rows
         rows = min(self.slab_rows, len(self) - start)
         if not self.cells.row_bytes:
