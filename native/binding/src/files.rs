@@ -9,7 +9,6 @@ use std::path::PathBuf;
 use numpy::{IntoPyArray, PyArray1, PyUntypedArray};
 use pyo3::prelude::*;
 use shardpipe_core::chunk_file::{self, Chunk};
-use shardpipe_core::mapped::Mapped;
 use shardpipe_core::npz;
 
 use crate::buffers::bytes_to_fill;
@@ -20,7 +19,6 @@ type Rows<'py> = (String, Vec<usize>, Bound<'py, PyArray1<u8>>);
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(read_sized_file, module)?)?;
     module.add_function(wrap_pyfunction!(read_zarr_chunks, module)?)?;
-    module.add_function(wrap_pyfunction!(crc32_in_file, module)?)?;
     module.add_function(wrap_pyfunction!(npz_leading_rows, module)?)
 }
 
@@ -58,14 +56,6 @@ fn read_zarr_chunks(
         });
     }
     Ok(py.detach(|| chunk_file::read_all(chunks, threads)))
-}
-
-#[pyfunction]
-fn crc32_in_file(py: Python<'_>, path: PathBuf, offset: u64, length: usize) -> Option<u32> {
-    py.detach(|| {
-        let mapped = Mapped::new(&File::open(path).ok()?)?;
-        mapped.get(offset, length).map(crc32fast::hash)
-    })
 }
 
 #[pyfunction]

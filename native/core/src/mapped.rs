@@ -40,26 +40,35 @@ impl Mapped {
 /// The parts of a file that are in the page cache, and so safe from a failing disk.
 ///
 /// Asking which those are takes a fraction of the time that `Mapped` takes to load them again.
-pub struct Cached(Mmap);
+pub struct Cached {
+    mapped: Mapped,
+    /// If the kernel does not tell what is cached, each part is loaded after all.
+    is_told: bool,
+}
 
 impl Cached {
-    /// `None` where the file cannot be mapped, or the kernel does not tell what is cached.
+    /// `None` where the file cannot be mapped.
     pub fn new(file: &File) -> Option<Self> {
         // To a user who may not write a file, Linux calls every page cached, even one past its end.
         let past_the_end = file.metadata().ok()?.len().next_multiple_of(1 << 30) + (1 << 30);
         // SAFETY: this map is never read.
         let probe = unsafe { MmapOptions::new().offset(past_the_end).len(1).map(file) }.ok()?;
         let is_told = cfg!(target_os = "linux") && !is_cached(&probe);
-        is_told
-            .then(|| Mapped::new(file))?
-            .map(|mapped| Self(mapped.0))
+        let mapped = Mapped::new(file)?;
+        Some(Self { mapped, is_told })
     }
 
     /// On `None`, a plain read gets the bytes or tells what is wrong.
     pub fn get(&self, file: &File, offset: u64, length: usize) -> Option<&[u8]> {
+        if !self.is_told {
+            return self.mapped.get(offset, length);
+        }
         let start = usize::try_from(offset).ok()?;
         let before = start % ALIGNMENT;
-        let pages = self.0.get(start - before..start.checked_add(length)?)?;
+        let pages = self
+            .mapped
+            .0
+            .get(start - before..start.checked_add(length)?)?;
         // Pages that were cut off may stay cached, if they are part of a larger one.
         let is_there = offset + length as u64 <= file.metadata().ok()?.len();
         (is_there && is_cached(pages)).then(|| &pages[before..])

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 
 from shardpipe.columns import Column, column_values
 from shardpipe.errors import SchemaError
-from shardpipe.raw_tensors import is_raw
-from shardpipe.raw_tensors import tensor_bytes as tensor_bytes
+from shardpipe.raw_tensors import is_raw, tensor_bytes
 
 Kind = Literal["array", "text", "bytes", "json"]
 

@@ -16,8 +16,9 @@ from shardpipe.columns import Column, Columns, Indices, offsets_of
 from shardpipe.engine.order import Locality
 from shardpipe.errors import DamagedDataError, InputError, ShardpipeWarning, StateError
 from shardpipe.formats import lmdb as layout
-from shardpipe.formats.fields import DTYPES, Field, tensor_bytes
+from shardpipe.formats.fields import DTYPES, Field
 from shardpipe.formats.manifest import MANIFEST_NAME, read_manifest
+from shardpipe.raw_tensors import tensor_bytes
 from shardpipe.readers.base import Reader
 from shardpipe.readers.handles import Handles
 from shardpipe.readers.helping import threads_for

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from shardpipe.columns import Column
 from shardpipe.errors import SchemaError
 from shardpipe.formats.fields import DTYPES, Field
+from shardpipe.raw_tensors import tensor_bytes
 
 MARKER = "shardpipe_type"
 """The attribute of an array whose values zarr has no type for: "bfloat16" or "json"."""
@@ -99,7 +100,7 @@ class Cells:
         shape = (len(column), *self.shape)
         if not column.numel():
             return np.empty(shape, self.dtype)
-        raw = column.as_strided((column.numel(),), (1,)).view(torch.uint8).numpy()
+        raw = tensor_bytes(column)
         return raw.view(self._native).reshape(shape).astype(self.dtype, copy=False)
 
     def string_row(self, value: Any) -> Any:
