@@ -36,6 +36,15 @@ def test_the_fast_path_takes_uniform_objects_and_equals_json_loads(rows, ascii, 
     assert repr(block.records()) == repr([json.loads(line) for line in lines])
 
 
+@pytest.mark.parametrize("special", [*'"\\/\b\f\n\r\t\x00é😀', '\\\\"' * 40])
+def test_an_escape_may_fall_anywhere_in_a_long_string(special):
+    for before in range(140):
+        text = "x" * before + special + "y" * (before * 7 % 140)
+        line = json.dumps({text: text, "nested": [text]}).replace("/", "\\/").encode()
+        assert parse_as_columns(Lines(line, PLACE, 1)).records() == [json.loads(line)]
+        assert parse_as_columns(Lines(line[: len(line) // 2], PLACE, 1)) is None
+
+
 def test_the_fast_path_never_differs_from_the_slow_one_on_mangled_lines():
     row = r'{"a": "x\n\u00e9\ud83d\ude00 é long text", "b": [1.0, {"c": "]"}], "d": 12}'
     seeds = [f"{row}\n\n{row}\n".encode(), b'{"a":1,"a":"x"}\n{"a":2,"a":null}', b'{"":1}']

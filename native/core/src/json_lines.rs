@@ -3,6 +3,8 @@
 //! Only strings are decoded here. Other values are handed on as JSON, for the caller's parser to
 //! check and read, so that numbers mean exactly what they mean to it.
 
+use wide::u8x64;
+
 /// The values of one key.
 pub enum Values {
     /// Strings and nulls, in Arrow's layout.
@@ -174,44 +176,42 @@ impl<'a> Scanner<'a> {
         (self.at > start).then(|| &self.data[start..self.at])
     }
 
+    /// The special bytes of a window are found at once, so that no search waits for the last.
     fn unescape(&mut self, out: &mut Vec<u8>) -> Option<()> {
         self.expect(b'"')?;
         loop {
-            self.copy_plain(out);
-            match self.take()? {
-                b'"' => return Some(()),
-                b'\\' => self.escape(out)?,
-                0..0x20 => return None,
-                byte => out.push(byte),
+            let start = self.at;
+            let mut specials = special_bytes(&self.data[start..]);
+            while specials != 0 {
+                self.copy_until(start + specials.trailing_zeros() as usize, out);
+                match self.take()? {
+                    b'"' => return Some(()),
+                    b'\\' => self.escape(out)?,
+                    _ => return None,
+                }
+                specials &= u64::MAX.unbounded_shl((self.at - start) as u32);
             }
+            self.copy_until(self.at.max(start + WINDOW), out);
         }
     }
 
-    /// Copies up to the next special byte, or nearly to the end of the data. Copying whole words
-    /// and trimming is faster than a copy of the right length, since runs are short.
-    fn copy_plain(&mut self, out: &mut Vec<u8>) {
-        while let Some(word) = self.data[self.at..].first_chunk() {
-            let plain = plain_bytes(word);
-            out.extend_from_slice(word);
-            if plain < WORD {
-                out.truncate(out.len() - (WORD - plain));
-                self.at += plain;
-                return;
-            }
-            self.at += WORD;
+    /// Copying a whole window and trimming is faster than a copy of the right length.
+    #[inline(always)]
+    fn copy_until(&mut self, end: usize, out: &mut Vec<u8>) {
+        let len = out.len() + (end - self.at);
+        match self.data[self.at..].first_chunk::<WINDOW>() {
+            Some(window) => out.extend_from_slice(window),
+            None => out.extend(&self.data[self.at..]),
         }
+        out.truncate(len);
+        self.at = end;
     }
 
+    #[inline(always)]
     fn escape(&mut self, out: &mut Vec<u8>) -> Option<()> {
         match self.take()? {
-            b'n' => out.push(b'\n'),
-            b't' => out.push(b'\t'),
-            b'r' => out.push(b'\r'),
-            b'b' => out.push(0x08),
-            b'f' => out.push(0x0c),
-            byte @ (b'"' | b'\\' | b'/') => out.push(byte),
             b'u' => out.extend_from_slice(self.character()?.encode_utf8(&mut [0; 4]).as_bytes()),
-            _ => return None,
+            letter => out.push(ESCAPED[usize::from(letter)]?),
         }
         Some(())
     }
@@ -232,22 +232,32 @@ impl<'a> Scanner<'a> {
     }
 }
 
-const WORD: usize = 8;
+const WINDOW: usize = 64;
 
-/// How many bytes come before the first quote, backslash or control character.
-fn plain_bytes(word: &[u8; WORD]) -> usize {
-    const ONES: u64 = u64::from_le_bytes([1; WORD]);
-    // A borrow can mark a wrong byte only after a right one, so the first mark is exact.
-    let below = |word: u64, bound: u64| word.wrapping_sub(ONES * bound) & !word & (ONES << 7);
-    let word = u64::from_le_bytes(*word);
-    let equal = |byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
-    (equal(b'"') | equal(b'\\') | below(word, 0x20)).trailing_zeros() as usize / 8
+/// What a backslash and a letter stand for. A `match` would be mispredicted all the time.
+static ESCAPED: [Option<u8>; 256] = {
+    let (letters, meanings) = (b"ntrbf\"\\/", b"\n\t\r\x08\x0c\"\\/");
+    let (mut table, mut at) = ([None; 256], 0);
+    while at < letters.len() {
+        table[letters[at] as usize] = Some(meanings[at]);
+        at += 1;
+    }
+    table
+};
+
+/// A bit for each quote, backslash or control character in the first window, or past the end.
+#[inline(always)]
+fn special_bytes(data: &[u8]) -> u64 {
+    let padded = || std::array::from_fn(|at| data.get(at).copied().unwrap_or(0));
+    let window = u8x64::from_array(data.first_chunk().copied().unwrap_or_else(padded));
+    let is = |byte| window.simd_eq(u8x64::splat(byte));
+    (is(b'"') | is(b'\\') | window.simd_le(u8x64::splat(0x1F))).to_bitmask()
 }
 
 /// The position after the quote that closes a string, or `None` if its line ends first.
 fn string_end(data: &[u8], mut at: usize) -> Option<usize> {
     loop {
-        at += data.get(at..)?.first_chunk().map_or(0, plain_bytes);
+        at += special_bytes(data.get(at..)?).trailing_zeros() as usize;
         match data.get(at)? {
             b'"' => return Some(at + 1),
             b'\n' => return None,
