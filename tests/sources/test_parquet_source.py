@@ -143,8 +143,8 @@ def test_a_damaged_row_group_rejects_each_of_its_rows(path):
     assert outcome.rejects == [("damaged file", row) for row in range(10, 20)]
 
 
-@pytest.mark.parametrize(("group", "where"), [(0, "a.parquet"), (1, "a.parquet, row group 1")])
-def test_a_failing_read_inside_arrow_is_not_taken_for_damage(path, monkeypatch, group, where):
+@pytest.mark.parametrize("group", [0, 1])
+def test_a_failing_read_inside_arrow_is_not_taken_for_damage(path, monkeypatch, group):
     bad_byte = pq.read_metadata(path).row_group(group).column(0).dictionary_page_offset
 
     class BadSector(io.FileIO):
@@ -154,5 +154,5 @@ def test_a_failing_read_inside_arrow_is_not_taken_for_damage(path, monkeypatch, 
             return super().read(size)
 
     monkeypatch.setattr(LocalInput, "open", lambda file: BadSector(file.name))
-    with pytest.raises(sp.StageError, match=f"{where}: .*Input/output error"):
+    with pytest.raises(sp.StageError, match=f"a.parquet, row group {group}: .*Input/output error"):
         list(sp.read_parquet(path))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import zstandard
 
+from shardpipe.engine.source import parts_of
 from shardpipe.engine.stage import StageContext
 
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".zst": zstandard.compress}
@@ -25,7 +26,8 @@ def drain(pipe):
     source, outcome = pipe.graph.source, Outcome()
     context = StageContext(source.name, "source", 0)
     for split in source.splits():
-        outcome.blocks += [source.load(piece, context) for piece in source.pieces(split)]
+        for piece in source.pieces(split):
+            outcome.blocks += [source.load(part, context) for part in parts_of(piece)]
     for block in outcome.blocks:
         outcome.records += block.records()
         outcome.numbers += [origin.index for origin in block.origins]

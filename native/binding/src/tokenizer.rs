@@ -52,8 +52,9 @@ impl Tokenizer {
         Ok(Self(Box::new(tokenizer.map_err(value_error)?)))
     }
 
-    fn json(&self) -> &str {
-        self.0.json()
+    /// Bytes, since making a string of some megabytes takes milliseconds.
+    fn json(&self) -> &[u8] {
+        self.0.json().as_bytes()
     }
 
     fn engine(&self) -> (&str, &str) {

@@ -14,7 +14,7 @@ from shardpipe.engine.block import Block
 from shardpipe.engine.chain import Chain
 from shardpipe.engine.node import Context, Node, State, Step, Steps
 from shardpipe.engine.share import Portion, Share
-from shardpipe.engine.source import LongPiece, Source
+from shardpipe.engine.source import Source, parts_of
 from shardpipe.engine.stage import StageContext
 from shardpipe.engine.tally import Tally
 
@@ -78,7 +78,7 @@ class PieceJob:
 
     def _blocks(self, piece: Any, context: StageContext) -> Iterator[Block]:
         with context.blaming(_Brief(piece)):
-            for part in piece.parts() if isinstance(piece, LongPiece) else (piece,):
+            for part in parts_of(piece):
                 yield self.load(part, context)
 
 

@@ -70,6 +70,10 @@ class LongPiece(ABC):
         """Smaller pieces with the same records, which `Source.load` takes."""
 
 
+def parts_of(piece: Any) -> Iterable[Any]:
+    return piece.parts() if isinstance(piece, LongPiece) else (piece,)
+
+
 class RecordSource(Source):
     """The simplest source to write: list the splits, and yield the records of one."""
 

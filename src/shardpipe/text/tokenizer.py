@@ -120,7 +120,7 @@ class Tokenizer:
 
     def to_json(self) -> str:
         """The text of the tokenizer.json. Special ids that came from elsewhere are not in it."""
-        return self._native.json()
+        return self._native.json().decode()
 
     def token_to_id(self, token: str) -> int | None:
         """The id of a token as the vocabulary spells it, or None."""
@@ -204,7 +204,9 @@ class Tokenizer:
     def __fingerprint__(self) -> str:
         """A digest of all that decides the ids, which is the same on every machine."""
         settings = [self._special_ids(), self.config.get("chat_template")]
-        return xxhash.xxh3_64_hexdigest((self.to_json() + json.dumps(settings)).encode())
+        digest = xxhash.xxh3_64(self._native.json())
+        digest.update(json.dumps(settings).encode())
+        return digest.hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._from_files, (self._files(), self._special_ids())

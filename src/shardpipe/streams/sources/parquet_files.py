@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -107,18 +107,21 @@ class RowGroup(Piece, LongPiece):
 
     def pieces(self) -> Iterable[Piece]:
         """Itself, or if it is huge its blocks: a row group can only be decoded from its start."""
-        sampled = _sampled_row_bytes(self.file, self.version, self.columns)
-        row_bytes = max(self.decoded_bytes // len(self.rows), sampled, 1)
+        row_bytes = max(self.decoded_bytes // len(self.rows), 1)
         if len(self.rows) <= min(_WHOLE_GROUP_BYTES // row_bytes, _BLOCK_ROWS):
-            return (replace(self, decoded_bytes=row_bytes * len(self.rows)),)
-        return self._read(max(1, min(BLOCK_BYTES // row_bytes, _BLOCK_ROWS)))
+            return (self,)
+        return self._read(max(1, min(BLOCK_BYTES // self._row_bytes(), _BLOCK_ROWS)))
 
     def parts(self) -> Iterator[Piece]:
-        count = max(1, self.decoded_bytes // _PART_BYTES)
+        count = max(1, len(self.rows) * self._row_bytes() // _PART_BYTES)
         return self._read(-(-len(self.rows) // count))
 
     def load(self, context: StageContext) -> Block:
         return Block.concat([part.load(context) for part in self.parts()])
+
+    def _row_bytes(self) -> int:
+        sampled = _sampled_row_bytes(self.file, self.version, self.columns)
+        return max(self.decoded_bytes // len(self.rows), sampled, 1)
 
     def _read(self, block_rows: int) -> Iterator[Piece]:
         place, rest = Place(self.file.name), self.rows

@@ -172,5 +172,8 @@ def _text_block(block: Block, columns: Columns, keep: Iterable[str]) -> Block:
 
 
 def _without_empty(block: Block, context: StageContext) -> Block:
-    sizes = np.from_dlpack(pc.binary_length(block.column(TEXT)))  # to_numpy would import pandas
+    # Arrow's own pool would take megabytes for each thread, and `to_numpy` would import pandas.
+    sizes = np.from_dlpack(
+        pc.binary_length(block.column(TEXT), memory_pool=pa.system_memory_pool())
+    )
     return context.keep(block, sizes > 0, "empty")
