@@ -102,6 +102,16 @@ def test_threads_do_not_change_the_rows(pre_tokenizer):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("max_length", [0, 9])
+def test_a_batch_too_large_for_recycled_memory_gives_the_same_rows(max_length):
+    tokenizer = make("<s> $A </s>")
+    small = tokenizer.encode_documents(TEXTS, max_length=max_length, threads=1)
+    times = 10**7 // sum(map(len, TEXTS))
+    large = tokenizer.encode_documents(TEXTS * times, max_length=max_length, threads=3)
+    assert np.array_equal(large.ids, np.tile(small.ids, times))
+    assert np.array_equal(np.diff(large.offsets), np.tile(np.diff(small.offsets), times))
+
+
 def test_a_fork_in_the_middle_of_encoding(tokenizer):
     texts, stop = pa.array(real_texts() * 5), threading.Event()
     expected = tokenizer.encode_batch(texts)[0]

@@ -10,7 +10,7 @@ use crate::cpu::at_full_speed;
 use crate::error::Result;
 use crate::frame::Frame;
 use crate::id::Id;
-use crate::pages;
+use crate::pages::Prefaulter;
 use crate::recycling::RECYCLED_BYTES;
 
 /// Small enough that a job's ids are still in the CPU's cache when they are gathered.
@@ -31,6 +31,19 @@ pub struct Rows<T> {
 pub struct Bare {
     pub ids: Vec<u32>,
     pub ends: Vec<usize>,
+}
+
+impl Bare {
+    /// About how many ids these texts have as rows.
+    fn framed_len(&self, frame: &Frame) -> usize {
+        let framing = frame.opening.len() + frame.closing().len();
+        let starts = [0].iter().chain(&self.ends);
+        let lengths = (self.ends.iter().zip(starts)).map(|(end, start)| end - start + framing);
+        match frame.max_length {
+            0 => lengths.sum(),
+            most => lengths.map(|len| len.min(most)).sum(),
+        }
+    }
 }
 
 impl<T: Id> Rows<T> {
@@ -64,11 +77,13 @@ pub struct Jobs<T> {
     claimed: AtomicUsize,
     done: Mutex<Done>,
     output: Mutex<Output<T>>,
+    frame: Frame,
+    /// For the ids, if their pages are fresh.
+    prefaulter: Option<Prefaulter>,
 }
 
 struct Output<T> {
     rows: Result<Rows<T>>,
-    frame: Frame,
     next_job: usize,
 }
 
@@ -95,7 +110,7 @@ pub fn run<T: Id>(
         worker(&jobs);
     });
     let mut output = jobs.output.into_inner().expect("no worker panicked");
-    output.gather(&jobs.done);
+    output.gather(&jobs.done, frame);
     let mut rows = output.rows?;
     rows.ids.shrink_to_fit();
     Ok(rows)
@@ -115,12 +130,11 @@ impl<T: Id> Jobs<T> {
         }
         // An id a byte is nearly always enough, and pages that stay untouched cost nothing.
         let mut rows = Rows::with_capacity(all_bytes.min(1 << 30));
-        if rows.ids.capacity() * size_of::<T>() > *RECYCLED_BYTES.end() {
-            pages::prefer_huge(rows.ids.spare_capacity_mut());
-        }
+        let memory = rows.ids.spare_capacity_mut();
+        let is_fresh = size_of_val(memory) > *RECYCLED_BYTES.end();
+        let prefaulter = is_fresh.then(|| Prefaulter::new(memory));
         let output = Output {
             rows: Ok(rows),
-            frame: frame.clone(),
             next_job: 0,
         };
         Self {
@@ -128,6 +142,8 @@ impl<T: Id> Jobs<T> {
             claimed: AtomicUsize::new(0),
             done: Mutex::default(),
             output: Mutex::new(output),
+            frame: frame.clone(),
+            prefaulter,
         }
     }
 
@@ -142,17 +158,19 @@ impl<T: Id> Jobs<T> {
             bare.ids.clear();
             bare.ends.clear();
             let outcome = encode(texts, &mut bare).map(|()| bare);
-            if outcome.is_err() {
-                self.claimed.store(self.ranges.len(), Relaxed);
+            match (&outcome, &self.prefaulter) {
+                (Err(_), _) => self.claimed.store(self.ranges.len(), Relaxed),
+                (Ok(bare), Some(ids)) => ids.expect(bare.framed_len(&self.frame) * size_of::<T>()),
+                (Ok(_), None) => {}
             }
             let mut done = locked(&self.done);
             done.waiting.insert(job, outcome);
             let is_behind = done.waiting.len() > MOST_WAITING;
             drop(done);
             if is_behind {
-                locked(&self.output).gather(&self.done);
+                locked(&self.output).gather(&self.done, &self.frame);
             } else if let Ok(mut output) = self.output.try_lock() {
-                output.gather(&self.done);
+                output.gather(&self.done, &self.frame);
             }
         }
     }
@@ -160,14 +178,14 @@ impl<T: Id> Jobs<T> {
 
 impl<T: Id> Output<T> {
     /// Appends every job whose turn has come.
-    fn gather(&mut self, done: &Mutex<Done>) {
+    fn gather(&mut self, done: &Mutex<Done>, frame: &Frame) {
         while let Ok(all) = &mut self.rows {
             let next = locked(done).waiting.remove(&self.next_job);
             match next {
                 None => return,
                 Some(Err(error)) => self.rows = Err(error),
                 Some(Ok(bare)) => {
-                    all.append(&bare, &self.frame);
+                    all.append(&bare, frame);
                     locked(done).spare.push(bare);
                 }
             }
