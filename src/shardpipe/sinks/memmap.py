@@ -25,9 +25,9 @@ from shardpipe.formats.fields import (
     as_tensor,
     fields_from_json,
     fields_to_json,
-    tensor_bytes,
 )
 from shardpipe.formats.manifest import Manifest, read_manifest, rejects_name
+from shardpipe.raw_tensors import tensor_bytes
 from shardpipe.sinks.base import ManifestSink, check_names, encode_values, infer_fields, make_ragged
 from shardpipe.storage.locate import PathLike, open_folder
 
