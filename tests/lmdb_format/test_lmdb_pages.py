@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import resource
 
 import lmdb
 import pytest
@@ -80,6 +81,16 @@ def test_large_rows_of_any_field_round_trip(tmp_path, shards):
     for path in (tmp_path / "out").rglob("data.mdb"):
         with lmdb.open(str(path.parent), readonly=True, lock=False) as store:
             assert store.info()["last_txnid"] == 1, "liblmdb wrote it"
+
+
+def test_many_shards_of_large_rows_need_two_open_files_each(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    pipe = sp.from_iterable([trainer_record(number, LARGE) for number in range(100)])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 250, limits[1]))
+    try:
+        assert pipe.write(sp.LMDBSink(tmp_path / "out", 100), workers=2).written == 100
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 class TestWriter:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -25,6 +26,7 @@ from shardpipe.storage.locate import PathLike
 
 _PENDING_BYTES = 128 * 2**20  # of all shards together
 _LARGE_ROW_BYTES = 2**16
+_MOST_PAGED_SHARDS = 64  # each takes a thread, two buffers and one more open file
 
 
 class LMDBSink(ManifestSink):
@@ -84,7 +86,9 @@ class LMDBSink(ManifestSink):
 
     def open_shard(self, draft: Draft, shard: int, committed: Any) -> ShardWriter:
         batch_bytes = min(TRANSACTION_BYTES, _PENDING_BYTES // (self.shards or 1))
-        return _Writer(draft, self._in_shard(shard, layout.DATA_FILE), committed, batch_bytes)
+        large_row = _LARGE_ROW_BYTES if (self.shards or 1) <= _MOST_PAGED_SHARDS else math.inf
+        name = self._in_shard(shard, layout.DATA_FILE)
+        return _Writer(draft, name, committed, batch_bytes, large_row)
 
     def describe(self, draft: Draft, manifest: Manifest) -> Manifest:
         return replace(manifest, fields=fields_from_json(draft.schema))
@@ -93,8 +97,11 @@ class LMDBSink(ManifestSink):
 class _Writer(ShardWriter):
     """Turns rows into entries. The size of the first rows picks the store that takes them."""
 
-    def __init__(self, draft: Draft, name: str, committed: Any, batch_bytes: int) -> None:
+    def __init__(
+        self, draft: Draft, name: str, committed: Any, batch_bytes: int, large_row: float
+    ) -> None:
         self._draft, self._name, self._batch_bytes = draft, name, batch_bytes
+        self._large_row = large_row
         self._fields = fields_from_json(draft.schema)
         self._rows: int = committed["rows"] if committed else 0
         self._store = self._open("pages" in committed, committed) if committed else None
@@ -109,7 +116,7 @@ class _Writer(ShardWriter):
         return PageStore(path, batch_bytes, nodes, committed and committed["pages"])
 
     def _opened(self, row_bytes: float = 0) -> PageStore | TransactionStore:
-        self._store = self._store or self._open(row_bytes >= _LARGE_ROW_BYTES)
+        self._store = self._store or self._open(row_bytes >= self._large_row)
         return self._store
 
     def append(self, block: Block) -> None:
