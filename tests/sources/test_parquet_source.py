@@ -8,7 +8,7 @@ import pytest
 
 import shardpipe as sp
 from shardpipe.storage.inputs import LocalInput
-from shardpipe.streams.sources import parquet_files
+from shardpipe.streams.sources import corpus, parquet_files
 from support.file_sources import drain
 
 TABLE = pa.table(
@@ -38,7 +38,7 @@ def test_rows_come_by_row_group_and_huge_groups_are_cut(path, monkeypatch, block
 @pytest.fixture
 def long_groups(tmp_path, monkeypatch):
     """Three groups of 25 rows of 1 kB, which a worker reads in parts of 4 and a last of 1."""
-    monkeypatch.setattr(parquet_files, "_PART_BYTES", 3500)
+    monkeypatch.setattr(corpus, "_PART_BYTES", 3500)
     pq.write_table(
         pa.table({"n": range(75), "text": [f"{n:1000}" for n in range(75)]}),
         tmp_path / "long.parquet",
@@ -53,8 +53,12 @@ def long_groups(tmp_path, monkeypatch):
     return tmp_path / "long.parquet"
 
 
+def in_parts(path):
+    return sp.read_corpus(path, keep="n")
+
+
 def numbers_read(path, **share):
-    return [row["n"] for row in sp.Loader(sp.read_parquet(path), tail="keep", **share)]
+    return [row["n"] for row in sp.Loader(in_parts(path), tail="keep", **share)]
 
 
 def test_a_row_group_goes_through_the_stages_in_parts(long_groups):
@@ -62,8 +66,9 @@ def test_a_row_group_goes_through_the_stages_in_parts(long_groups):
         def apply(self, block, context):
             yield sp.Block([len(block)], block.origins.take([0]))
 
-    assert list(sp.read_parquet(long_groups).through(Sizes())) == [4, 4, 4, 4, 4, 4, 1] * 3
-    assert list(sp.read_parquet(long_groups)) == pq.read_table(long_groups).to_pylist()
+    assert list(in_parts(long_groups).through(Sizes())) == [4, 4, 4, 4, 4, 4, 1] * 3
+    assert list(sp.read_parquet(long_groups).through(Sizes())) == [25] * 3
+    assert list(in_parts(long_groups)) == pq.read_table(long_groups).to_pylist()
 
 
 @pytest.mark.parametrize("world", [2, 5])
@@ -72,14 +77,14 @@ def test_ranks_share_the_parts_of_a_row_group_as_they_would_the_whole(
 ):
     shares = [numbers_read(long_groups, rank=rank, world=world) for rank in range(world)]
     assert sorted(n for share in shares for n in share) == list(range(75))
-    monkeypatch.setattr(parquet_files, "_PART_BYTES", 2**20)
+    monkeypatch.setattr(corpus, "_PART_BYTES", 2**20)
     assert shares == [numbers_read(long_groups, rank=rank, world=world) for rank in range(world)]
 
 
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_resume_may_fall_in_any_part(long_groups, world):
     def loader():
-        return sp.Loader(sp.read_parquet(long_groups), rank=0, world=world, tail="keep")
+        return sp.Loader(in_parts(long_groups), rank=0, world=world, tail="keep")
 
     first = loader()
     rows, states = zip(*((row, first.state_dict()) for row in first), strict=True)
@@ -92,9 +97,23 @@ def test_a_resume_may_fall_in_any_part(long_groups, world):
 def test_damage_loses_the_rest_of_a_row_group_and_counts_it(long_groups, tmp_path):
     data = long_groups.read_bytes()
     long_groups.write_bytes(data.replace(b" 39", b" 93"))
-    report = sp.read_parquet(long_groups).write(sp.ParquetSink(tmp_path / "out"))
+    report = in_parts(long_groups).write(sp.ParquetSink(tmp_path / "out"))
     assert numbers_read(long_groups) == [*range(37), *range(50, 75)]
     assert (report.read, report.written, report.rejected) == (75, 62, {"damaged file": 13})
+
+
+def test_ranks_share_parts_of_one_row_ahead_of_the_stages(long_groups, monkeypatch):
+    monkeypatch.setattr(corpus, "_PART_BYTES", 500)
+    mapped = []
+    pipe = in_parts(long_groups).map(lambda row: mapped.append(row) or row)
+    assert list(sp.Loader(pipe, workers=0, rank=0, world=5, tail="keep")) == mapped
+
+
+def test_a_state_that_counts_other_parts_is_refused(long_groups, monkeypatch):
+    state = sp.Loader(in_parts(long_groups)).state_dict()
+    monkeypatch.setattr(corpus, "_PART_BYTES", None)
+    with pytest.raises(sp.StateError, match="another graph"):
+        sp.Loader(in_parts(long_groups)).load_state_dict(state)
 
 
 def test_a_long_repeated_value_does_not_swell_a_block(tmp_path):
@@ -143,8 +162,8 @@ def test_a_damaged_row_group_rejects_each_of_its_rows(path):
     assert outcome.rejects == [("damaged file", row) for row in range(10, 20)]
 
 
-@pytest.mark.parametrize("group", [0, 1])
-def test_a_failing_read_inside_arrow_is_not_taken_for_damage(path, monkeypatch, group):
+@pytest.mark.parametrize(("group", "where"), [(0, "a.parquet"), (1, "a.parquet, row group 1")])
+def test_a_failing_read_inside_arrow_is_not_taken_for_damage(path, monkeypatch, group, where):
     bad_byte = pq.read_metadata(path).row_group(group).column(0).dictionary_page_offset
 
     class BadSector(io.FileIO):
@@ -154,5 +173,5 @@ def test_a_failing_read_inside_arrow_is_not_taken_for_damage(path, monkeypatch, 
             return super().read(size)
 
     monkeypatch.setattr(LocalInput, "open", lambda file: BadSector(file.name))
-    with pytest.raises(sp.StageError, match=f"a.parquet, row group {group}: .*Input/output error"):
+    with pytest.raises(sp.StageError, match=f"{where}: .*Input/output error"):
         list(sp.read_parquet(path))

@@ -14,7 +14,7 @@ from shardpipe.engine.block import Block
 from shardpipe.engine.chain import Chain
 from shardpipe.engine.node import Context, Node, State, Step, Steps
 from shardpipe.engine.share import Portion, Share
-from shardpipe.engine.source import Source, parts_of
+from shardpipe.engine.source import LongPiece, Source, parts_of
 from shardpipe.engine.stage import StageContext
 from shardpipe.engine.tally import Tally
 
@@ -59,7 +59,8 @@ class PieceJob:
         first = task.portion.split + task.piece_number
         for block in self._blocks(task.piece, context):
             # A piece with few records, such as one path, is shared by what the stages make of it.
-            shares_input = not self.whole_pieces and len(block) > 1
+            has_many = len(block) > 1 or isinstance(task.piece, LongPiece)
+            shares_input = has_many and not self.whole_pieces
             if portion.lanes and shares_input:
                 owned = portion.owns(first, len(block))
                 first += len(block)

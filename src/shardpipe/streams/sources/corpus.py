@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-z])")
+_PART_BYTES = 2 * 2**20
 _SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")
 
 
@@ -50,7 +51,10 @@ def read_corpus(
     """
     name = path_or_url(dataset)
     kept = (keep,) if isinstance(keep, str) else tuple(keep)
-    formats = [TextParquet(field=field, keep=kept), *textual_formats(options)]
+    formats = [
+        TextParquet(part_bytes=_PART_BYTES, field=field, keep=kept),
+        *textual_formats(options),
+    ]
     wants_part = split not in (None, "train") or config is not None
 
     def from_datasets() -> Pipe:

@@ -30,7 +30,6 @@ from shardpipe.streams.sources.files import (
 )
 
 _WHOLE_GROUP_BYTES = 32 * 2**20
-_PART_BYTES = 2 * 2**20
 _BLOCK_ROWS = 2**16
 _BUFFER_BYTES = 2**20
 _SAMPLED_ROWS = 16
@@ -46,6 +45,8 @@ _POOL_OPTION = (
 @dataclass(frozen=True)
 class Parquet(FileFormat):
     columns: tuple[str, ...] | None = None
+    part_bytes: int | None = None
+    """Cut row groups into blocks of one to two times this size. Saved states count the blocks."""
 
     suffixes = (".parquet", ".parq", ".pq")
 
@@ -57,7 +58,7 @@ class Parquet(FileFormat):
             return (Unreadable.file(file, reject),)
 
     def pieces(self, file: InputFile, part: RowGroup | Unreadable) -> Iterable[Piece]:
-        return part.pieces() if isinstance(part, RowGroup) else (part,)
+        return part.pieces(self.part_bytes) if isinstance(part, RowGroup) else (part,)
 
     def _row_groups(self, file: InputFile) -> Iterator[RowGroup]:
         version = file.version()
@@ -94,7 +95,7 @@ class Parquet(FileFormat):
 
 
 @dataclass(frozen=True)
-class RowGroup(Piece, LongPiece):
+class RowGroup(Piece):
     file: InputFile
     version: str
     columns: tuple[str, ...] | None
@@ -105,25 +106,20 @@ class RowGroup(Piece, LongPiece):
     def __str__(self) -> str:
         return f"{self.file.name}, row group {self.number}"
 
-    def pieces(self) -> Iterable[Piece]:
+    def pieces(self, part_bytes: int | None = None) -> Iterable[Piece]:
         """Itself, or if it is huge its blocks: a row group can only be decoded from its start."""
-        row_bytes = max(self.decoded_bytes // len(self.rows), 1)
+        sampled = _sampled_row_bytes(self.file, self.version, self.columns)
+        row_bytes = max(self.decoded_bytes // len(self.rows), sampled, 1)
         if len(self.rows) <= min(_WHOLE_GROUP_BYTES // row_bytes, _BLOCK_ROWS):
-            return (self,)
-        return self._read(max(1, min(BLOCK_BYTES // self._row_bytes(), _BLOCK_ROWS)))
-
-    def parts(self) -> Iterator[Piece]:
-        count = max(1, len(self.rows) * self._row_bytes() // _PART_BYTES)
-        return self._read(-(-len(self.rows) // count))
+            parts = len(self.rows) * row_bytes // part_bytes if part_bytes else 1
+            is_cut = min(parts, len(self.rows)) > 1
+            return (_GroupInParts(self, -(-len(self.rows) // parts)) if is_cut else self,)
+        return self.read(max(1, min(BLOCK_BYTES // row_bytes, _BLOCK_ROWS)))
 
     def load(self, context: StageContext) -> Block:
-        return Block.concat([part.load(context) for part in self.parts()])
+        return Block.concat([piece.load(context) for piece in self.read(len(self.rows))])
 
-    def _row_bytes(self) -> int:
-        sampled = _sampled_row_bytes(self.file, self.version, self.columns)
-        return max(self.decoded_bytes // len(self.rows), sampled, 1)
-
-    def _read(self, block_rows: int) -> Iterator[Piece]:
+    def read(self, block_rows: int) -> Iterator[Piece]:
         place, rest = Place(self.file.name), self.rows
         try:
             if self.decoded_bytes > len(self.rows) * limits.DECODED_BYTES:
@@ -142,6 +138,21 @@ class RowGroup(Piece, LongPiece):
             lost = rest if 0 < len(rest) <= _LISTED_ROWS else [rest.start]
             detail = f"rows {rest.start} to {rest.stop - 1} are lost: {reject.detail}"
             yield Unreadable(Origins.at(place, lost), reject.reason, detail)
+
+
+@dataclass(frozen=True)
+class _GroupInParts(Piece, LongPiece):
+    group: RowGroup
+    part_rows: int
+
+    def __str__(self) -> str:
+        return str(self.group)
+
+    def parts(self) -> Iterator[Piece]:
+        return self.group.read(self.part_rows)
+
+    def load(self, context: StageContext) -> Block:
+        return self.group.load(context)
 
 
 def _batches(
