@@ -1,6 +1,7 @@
 //! `shardpipe._native`: converts arguments, releases the GIL and calls the other crates.
 
 use pyo3::prelude::*;
+use shardpipe_tokenizer::Recycling;
 
 mod buffers;
 mod files;
@@ -10,6 +11,9 @@ mod order;
 mod tensors;
 mod token_shards;
 mod tokenizer;
+
+#[global_allocator]
+static ALLOCATOR: Recycling = Recycling::new();
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -7,10 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
-use shardpipe_tokenizer::{self as core, Frame, Id, Options, Recycling};
-
-#[global_allocator]
-static ALLOCATOR: Recycling = Recycling::new();
+use shardpipe_tokenizer::{self as core, Frame, Id, Options};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Tokenizer>()?;
