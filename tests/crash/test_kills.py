@@ -8,6 +8,7 @@ import pytest
 
 from crash.killing import kill_repeatedly
 from shardpipe.cli.main import main
+from support import recipe_inputs
 from support.recipe_inputs import RECIPES, recipe_command, stored_result
 
 
@@ -15,6 +16,14 @@ from support.recipe_inputs import RECIPES, recipe_command, stored_result
 def test_a_recipe_survives_kills_and_ctrl_c_at_random_moments(tmp_path, recipe):
     stops = (signal.SIGKILL, signal.SIGKILL, signal.SIGINT)
     counts = kill_repeatedly(recipe, tmp_path, kills=8, seed=1, stops=stops)
+    assert counts["kills"] == 8
+    assert counts["conversions"] >= 1
+
+
+def test_large_lmdb_rows_survive_them_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe_inputs, "LATENT_WIDTH", 100_000)
+    stops = (signal.SIGKILL, signal.SIGKILL, signal.SIGINT)
+    counts = kill_repeatedly("lmdb-shards", tmp_path, kills=8, seed=1, stops=stops)
     assert counts["kills"] == 8
     assert counts["conversions"] >= 1
 

@@ -12,6 +12,7 @@ from support.texts import some_texts
 from support.zarr_groups import robot_group
 
 RECIPES = ("lmdb", "lmdb-shards", "pairs", "rechunk", "tokenize")
+LATENT_WIDTH = 64
 
 
 def _latents(folder, size):
@@ -19,10 +20,11 @@ def _latents(folder, size):
     for n in range(size):
         prompts = (f"prompt {n}", f"prompt {n * 7 % size}")
         torch.save(
-            {x: torch.randn(1, 2, 64, generator=generator) for x in prompts}, folder / f"{n}.pt"
+            {x: torch.randn(1, 2, LATENT_WIDTH, generator=generator) for x in prompts},
+            folder / f"{n}.pt",
         )
     (folder / "5.pt").write_bytes(b"cut")
-    return ["--data_path", folder, "--shape", "1,2,64", "--lmdb_path"]
+    return ["--data_path", folder, "--shape", f"1,2,{LATENT_WIDTH}", "--lmdb_path"]
 
 
 def _pairs(folder, size):
