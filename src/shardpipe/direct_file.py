@@ -50,15 +50,12 @@ class DirectFile(AppendFile):
         self._buffer, self._other_buffer = _new_buffer(size), _new_buffer(size)
         super().__init__(path, committed)
         self._start = self._stop = self.size % _BLOCK  # its blocks line up with the file's
-        self._may_bypass, self._has_bypassed, self._has_flag = True, False, False
+        self.is_direct = False
+        """Whether its latest large write went past the cache."""
+        self._may_bypass, self._has_flag = True, False
         self._spare_seconds = _GRACE_SECONDS
         self._sender = ThreadPoolExecutor(1, "shardpipe-disk")
         self._sending: Future[None] | None = None
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether its latest large write went past the cache."""
-        return self._may_bypass and self._has_bypassed
 
     def _write(self, data: memoryview) -> None:
         rest = np.frombuffer(data, np.uint8)
@@ -100,7 +97,7 @@ class DirectFile(AppendFile):
         self._has_flag = self._has_flag or _set_direct(descriptor, True)
         count = _transfer(self.path, os.write, descriptor, data) if self._has_flag else 0
         self._spare_seconds += count / _SLOW_BYTES_A_SECOND - (time.monotonic() - began)
-        self._may_bypass, self._has_bypassed = count > 0 and self._spare_seconds > 0, True
+        self.is_direct = self._may_bypass = count > 0 and self._spare_seconds > 0
         return count
 
     def commit(self) -> FileSum:

@@ -117,9 +117,13 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno is not None and error.filename is None:
-            error.filename = str(path)
+        add_filename(error, path)
         raise
+
+
+def add_filename(error: OSError, path: Path) -> None:
+    if error.errno is not None and error.filename is None:
+        error.filename = str(path)
 
 
 class AppendFile:
@@ -176,7 +180,11 @@ def _rewind(path: Path, committed: FileSum) -> tuple[int, xxhash.xxh3_64]:
         size, hasher = _hash_file(path)
         if hasher.hexdigest() == committed["xxh3"]:
             return size, hasher
-    raise DamagedDataError(
+    raise lost_commit(path)
+
+
+def lost_commit(path: Path) -> DamagedDataError:
+    return DamagedDataError(
         f"{path} no longer holds what was committed, so the run cannot continue. "
         "Delete the hidden .shardpipe folder that holds it to start again."
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import zstandard
 
-from shardpipe.engine.source import parts_of
+from shardpipe.engine.source import piece_parts
 from shardpipe.engine.stage import StageContext
 
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".zst": zstandard.compress}
@@ -27,7 +27,7 @@ def drain(pipe):
     context = StageContext(source.name, "source", 0)
     for split in source.splits():
         for piece in source.pieces(split):
-            outcome.blocks += [source.load(part, context) for part in parts_of(piece)]
+            outcome.blocks += [source.load(part, context) for part in piece_parts(piece)]
     for block in outcome.blocks:
         outcome.records += block.records()
         outcome.numbers += [origin.index for origin in block.origins]

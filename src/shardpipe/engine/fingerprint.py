@@ -27,6 +27,7 @@ import torch
 import xxhash
 
 from shardpipe.engine.captures import used_part
+from shardpipe.raw_tensors import tensor_bytes
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 _NAMED = (enum.Enum, torch.dtype, torch.device, np.dtype, np.generic)
@@ -119,7 +120,7 @@ def _spell_array(array: torch.Tensor | np.ndarray[Any, Any], spell: Any) -> str:
         return str(spell([tuple(array.shape), entries.indices(), entries.values()]))
     if isinstance(array, torch.Tensor):
         dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+        data = tensor_bytes(dense)
     elif isinstance(array, np.memmap):
         return f"memmap({array.filename}, {array.dtype}, {array.shape})"
     elif array.dtype.hasobject:

@@ -14,7 +14,7 @@ from shardpipe.engine.block import Block
 from shardpipe.engine.chain import Chain
 from shardpipe.engine.node import Context, Node, State, Step, Steps
 from shardpipe.engine.share import Portion, Share
-from shardpipe.engine.source import LongPiece, Source, parts_of
+from shardpipe.engine.source import LongPiece, Source, piece_parts
 from shardpipe.engine.stage import StageContext
 from shardpipe.engine.tally import Tally
 
@@ -79,7 +79,7 @@ class PieceJob:
 
     def _blocks(self, piece: Any, context: StageContext) -> Iterator[Block]:
         with context.blaming(_Brief(piece)):
-            for part in parts_of(piece):
+            for part in piece_parts(piece):
                 yield self.load(part, context)
 
 

@@ -70,7 +70,7 @@ class LongPiece(ABC):
         """Smaller pieces with the same records, which `Source.load` takes."""
 
 
-def parts_of(piece: Any) -> Iterable[Any]:
+def piece_parts(piece: Any) -> Iterable[Any]:
     return piece.parts() if isinstance(piece, LongPiece) else (piece,)
 
 

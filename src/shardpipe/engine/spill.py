@@ -93,8 +93,7 @@ class PageFile:
         start = file.size
         sizes = struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts))
         for part in (memoryview(sizes), *parts):
-            if gap := (start - file.size) % _ALIGNMENT:
-                file.append(bytes(gap))
+            file.append(bytes(-file.size % _ALIGNMENT))
             file.append(part)
         self._table += struct.pack("<QQqq", page.keys[0], page.keys[-1], start, file.size - start)
         self.rows += len(page.keys)

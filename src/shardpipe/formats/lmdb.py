@@ -12,14 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe import _native
+from shardpipe.disk import add_filename
 from shardpipe.errors import DamagedDataError
+from shardpipe.formats.lmdb_pages import MAGIC
 
 FORMAT = "lmdb"
 DATA_FILE = "data.mdb"
 MAX_NAME_BYTES = 480  # LMDB allows a key 511
 
 _SHAPE_SUFFIX = b"_shape"
-_MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
 
 
 def shard_folder(shard: int) -> str:
@@ -46,7 +47,7 @@ def encode_sizes(sizes: Iterable[int]) -> bytes:
 
 def is_data_file(head: bytes) -> bool:
     """Whether the first 32 bytes of a file are those of LMDB 0.9 or 1.0."""
-    return _MAGIC in (head[16:20], head[24:28])
+    return MAGIC.to_bytes(4, "little") in (head[16:20], head[24:28])
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ class _Blame:
             raise DamagedDataError(
                 f"{self.shown_as} is damaged: {error}. Copy it again, or convert the data again."
             ) from error
-        if isinstance(error, OSError) and error.errno is not None and error.filename is None:
-            error.filename = str(self.path)
+        if isinstance(error, OSError):
+            add_filename(error, self.path)
 
 
 class Store:

@@ -10,12 +10,13 @@ from typing import Any
 from shardpipe.disk import AppendFile
 from shardpipe.errors import SchemaError
 
+MAGIC = 0xBEEFC0DE
 PAGE_BYTES = 4096
 HEAD_BYTES = 2 * PAGE_BYTES
 
 _BRANCH, _LEAF, _OVERFLOW, _META = 0x01, 0x02, 0x04, 0x08
 _ON_OWN_PAGES, _INTEGER_KEYS = 0x01, 0x08
-_MAGIC, _VERSION, _NO_PAGE = 0xBEEFC0DE, 1, 2**64 - 1
+_VERSION, _NO_PAGE = 1, 2**64 - 1
 _MAX_NODE_BYTES = 2038  # a page must hold two
 
 _PAGE = struct.Struct("<Q2xHHH")  # number, kind, and where its free space starts and ends
@@ -100,6 +101,6 @@ class _Level:
 def _meta_page(number: int, tree: bytes, file_bytes: int) -> bytes:
     free_list = _TREE.pack(PAGE_BYTES, _INTEGER_KEYS, 0, 0, 0, 0, 0, _NO_PAGE)
     map_bytes, last_page, transaction = file_bytes, file_bytes // PAGE_BYTES - 1, number
-    page = _PAGE.pack(number, _META, 0, 0) + struct.pack("<II8xQ", _MAGIC, _VERSION, map_bytes)
+    page = _PAGE.pack(number, _META, 0, 0) + struct.pack("<II8xQ", MAGIC, _VERSION, map_bytes)
     page += free_list + tree + struct.pack("<QQ", last_page, transaction)
     return page.ljust(PAGE_BYTES, b"\0")

@@ -10,12 +10,9 @@ from typing import Any
 
 from shardpipe.arguments import whole_number
 from shardpipe.columns import Ragged
-from shardpipe.engine.block import Block
+from shardpipe.engine.block import EMPTY, Block
 from shardpipe.engine.sink import Draft, FinishedShard, RoundRobin, ShardWriter
-from shardpipe.errors import (
-    SchemaError,
-    ShardpipeWarning,
-)
+from shardpipe.errors import SchemaError, ShardpipeWarning
 from shardpipe.formats import lmdb as layout
 from shardpipe.formats.fields import Field, fields_from_json, fields_to_json
 from shardpipe.formats.manifest import MANIFEST_NAME, Manifest
@@ -115,14 +112,17 @@ class _Writer(ShardWriter):
         nodes = TransactionStore(nodes_path, batch_bytes, self._fields, rows)
         return PageStore(path, batch_bytes, nodes, committed and committed["pages"])
 
-    def _opened(self, row_bytes: float = 0) -> PageStore | TransactionStore:
-        self._store = self._store or self._open(row_bytes >= self._large_row)
+    def _opened(self, first: Block = EMPTY) -> PageStore | TransactionStore:
+        if self._store is None:
+            self._store = self._open(
+                len(first) > 0 and first.nbytes / len(first) >= self._large_row
+            )
         return self._store
 
     def append(self, block: Block) -> None:
         check_names(block, self._fields)
         entries = [x for each in self._fields.items() for x in self._entries(block, *each)]
-        self._opened(block.nbytes / max(len(block), 1)).put(entries)
+        self._opened(block).put(entries)
         self._rows += len(block)
 
     def _entries(self, block: Block, name: str, field: Field) -> Iterator[tuple[bytes, Any]]:

@@ -12,7 +12,15 @@ import lmdb
 import numpy as np
 
 from shardpipe.direct_file import BUFFER_BYTES, DirectFile, DirectReader
-from shardpipe.disk import FileSum, make_folder, naming, sum_file, sync_path, writing_behind
+from shardpipe.disk import (
+    FileSum,
+    lost_commit,
+    make_folder,
+    naming,
+    sum_file,
+    sync_path,
+    writing_behind,
+)
 from shardpipe.errors import DamagedDataError, OutputError
 from shardpipe.formats import lmdb as layout
 from shardpipe.formats.lmdb_pages import HEAD_BYTES, add_tree, add_value
@@ -71,10 +79,7 @@ class TransactionStore:
         with contextlib.suppress(DamagedDataError, FileNotFoundError):
             if layout.Store(self._path, self._path.name).entries >= rows * len(self._names):
                 return
-        raise DamagedDataError(
-            f"{self._path} no longer holds what was committed, so the run cannot continue. "
-            "Delete the hidden .shardpipe folder that holds it to start again."
-        )
+        raise lost_commit(self._path)
 
     def _delete_from(self, first: int, transaction: lmdb.Transaction) -> None:
         for name in self._names:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardpipe.disk import AppendFile, FileSum
+from shardpipe.disk import AppendFile, FileSum, lost_commit
 from shardpipe.errors import DamagedDataError
 
 
@@ -38,10 +38,7 @@ class Spool:
                 for batch in file.read_row_group(group)[: wanted - self.rows].to_batches():
                     self.append(batch)
         if self.rows != wanted:
-            raise DamagedDataError(
-                f"{shard} no longer holds what was committed, so the run cannot continue. "
-                "Delete the hidden .shardpipe folder that holds it to start again."
-            )
+            raise lost_commit(shard)
 
     def append(self, batch: pa.RecordBatch) -> None:
         buffer = pa.BufferOutputStream()

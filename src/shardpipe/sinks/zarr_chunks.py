@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from shardpipe.arguments import format_bytes
 from shardpipe.disk import (
     FileSum,
+    lost_commit,
     make_folder,
     naming,
     sum_bytes,
@@ -26,7 +27,7 @@ from shardpipe.disk import (
 )
 from shardpipe.engine.block import Block
 from shardpipe.engine.sink import Draft, FinishedShard, ShardWriter
-from shardpipe.errors import DamagedDataError, UsageError
+from shardpipe.errors import UsageError
 from shardpipe.formats.fields import Field, as_tensor
 from shardpipe.formats.zarr.cells import Cells
 from shardpipe.formats.zarr.chunks import MAX_CHUNK_BYTES, ChunkCodec
@@ -185,7 +186,4 @@ def _rows_of(block: Block, name: str, cells: Cells) -> NDArray[Any]:
 
 def _check_committed(path: Path, expected: FileSum) -> None:
     if not path.exists() or sum_file(path) != expected:
-        raise DamagedDataError(
-            f"{path} no longer holds what was committed, so the run cannot continue. "
-            "Delete the hidden .shardpipe folder that holds it to start again."
-        )
+        raise lost_commit(path)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from shardpipe.columns import Column
 from shardpipe.errors import SchemaError
 from shardpipe.formats.fields import DTYPES, Field
-from shardpipe.raw_tensors import tensor_bytes
+from shardpipe.raw_tensors import tensor_bytes, tensor_over
 
 MARKER = "shardpipe_type"
 """The attribute of an array whose values zarr has no type for: "bfloat16" or "json"."""
@@ -79,10 +79,6 @@ class Cells:
     def _native(self) -> np.dtype[Any]:
         return self.dtype if self.dtype.kind == "V" else self.dtype.newbyteorder("=")
 
-    @cached_property
-    def _is_torch_dtype(self) -> bool:
-        return self.dtype.isnative and self.dtype.name == self.field.dtype
-
     def to_column(self, rows: NDArray[Any]) -> Column:
         """Rows as a column, which shares their memory."""
         field = self.field
@@ -90,10 +86,8 @@ class Cells:
             return [json.loads(x) for x in rows] if self.content == "json" else list(rows.tolist())
         if not rows.size:
             return torch.empty((len(rows), *field.shape), dtype=DTYPES[field.dtype])
-        if self._is_torch_dtype and rows.dtype == self.dtype and rows.flags.carray:
-            return torch.from_numpy(rows)
         raw = np.ascontiguousarray(rows, self._native).reshape(-1).view(np.uint8)
-        return torch.from_numpy(raw).view(DTYPES[field.dtype]).view(len(rows), *field.shape)
+        return tensor_over(raw, DTYPES[field.dtype], (len(rows), *field.shape))
 
     def from_tensor(self, column: torch.Tensor) -> NDArray[Any]:
         """The rows of a contiguous tensor of this field, sharing its memory."""
