@@ -103,7 +103,7 @@ class PairTable(sp.Source):
             if isinstance(entry, _Refused):
                 context.drop(entry.origins, entry.reject.reason, entry.reject.detail)
         kept = [entry for entry in piece if isinstance(entry, Pair)]
-        return sp.Block(kept, sp.Origins.concat([pair.origins.take([0]) for pair in kept]))
+        return sp.Block(kept, sp.Origins.concat([pair.origins.take(slice(1)) for pair in kept]))
 
     def _clip_names(self) -> Iterator[str]:
         suffixes = self._settings.semantic_suffix, self._settings.vae_suffix

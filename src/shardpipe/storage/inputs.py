@@ -43,6 +43,10 @@ class InputFile(ABC):
     def version(self) -> str:
         """A short text that changes when the content does."""
 
+    def size_and_version(self) -> tuple[int, str]:
+        """Both from one look at the file, where a look has a cost."""
+        return self.size(), self.version()
+
     @abstractmethod
     def open(self) -> BinaryIO:
         """A seekable file."""
@@ -69,8 +73,11 @@ class LocalInput(InputFile):
         return self._status().st_size
 
     def version(self) -> str:
+        return self.size_and_version()[1]
+
+    def size_and_version(self) -> tuple[int, str]:
         status = self._status()
-        return f"{status.st_size} bytes, modified at {status.st_mtime_ns} ns"
+        return status.st_size, f"{status.st_size} bytes, modified at {status.st_mtime_ns} ns"
 
     def open(self) -> BinaryIO:
         return open(self.name, "rb")

@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import heapq
 import operator
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +18,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from shardpipe.engine.protocols.inputs import FileGroup
-from shardpipe.storage.inputs import InputFile, RemoteInput
+from shardpipe.errors import NoInputError
+from shardpipe.storage.inputs import InputFile, LocalInput, RemoteInput
 from shardpipe.storage.remote import client as remote
 
 _PRIME = 2**61 - 1
@@ -71,18 +71,21 @@ class Survey:
 
     @classmethod
     def of(cls, group: FileGroup) -> Survey:
-        files, repeats = {}, Counter[str]()
+        files: dict[str, InputFile] = {}
+        repeats = Counter[str]()
         for file in group.files:
-            name = file.name.removeprefix(group.root).lstrip("/")
-            repeats[name] += 1  # URLs may differ in their queries alone
-            files[name if repeats[name] == 1 else f"{name} ({repeats[name]})"] = file
+            if (name := file.name.removeprefix(group.root).lstrip("/")) in files:
+                repeats[name] += 1  # URLs may differ in their queries alone
+                name = f"{name} ({repeats[name] + 1})"
+            files[name] = file
         sampling = Sampling.of(list(files.values()))
         sampled = set(heapq.nsmallest(sampling.files, files, key=_number))
-        versions = {name: file.version() for name, file in files.items()}
-        entries = {
-            name: entry_of(file, versions[name], sampling if name in sampled else None)
-            for name, file in files.items()
-        }
+        versions, entries = {}, {}
+        for name, file in files.items():
+            size, versions[name] = file.size_and_version()
+            entries[name] = entry_of(
+                file, size, versions[name], sampling if name in sampled else None
+            )
         return cls(group.root, files, versions, entries, sampling)
 
     def stored(self, *, listed: bool) -> dict[str, Any]:
@@ -135,13 +138,18 @@ class Survey:
     def changes_until_now(self) -> list[FileChange]:
         """How the same files differ by now. One that is gone was read, or failed the run."""
         old, new = {}, {}
-        for name, file in self._present():
-            if (version := file.version()) != self.versions[name]:
+        for name, file in self._rechecked():
+            try:
+                size, version = file.size_and_version()
+            except (NoInputError, OSError):
+                continue
+            if version != self.versions[name]:
                 old[name] = self.entries[name]
-                new[name] = entry_of(file, version, self.sampling if old[name].content else None)
+                sampling = self.sampling if old[name].content else None
+                new[name] = entry_of(file, size, version, sampling)
         return _listed_changes(old, new, is_comparable=True)
 
-    def _present(self) -> Iterable[tuple[str, InputFile]]:
+    def _rechecked(self) -> Iterable[tuple[str, InputFile]]:
         remotes = {name: x for name, x in self.files.items() if isinstance(x, RemoteInput)}
         # Each costs a request. The largest are those that are read in several.
         names = heapq.nlargest(_RECHECKED_REMOTE_FILES, remotes, key=lambda x: remotes[x].size())
@@ -149,9 +157,7 @@ class Survey:
         for name, stat in zip(names, stats, strict=True):
             if stat is not None:
                 yield name, replace(remotes[name], stat=stat)
-        for name, file in self.files.items():
-            if name not in remotes and os.path.exists(file.name):
-                yield name, file
+        yield from (each for each in self.files.items() if isinstance(each[1], LocalInput))
 
 
 def _number(text: str) -> int:
@@ -164,8 +170,7 @@ def _packed(names: Iterable[str]) -> int:
     return functools.reduce(operator.xor, (int.from_bytes(end, "big") for end in ends), 0)
 
 
-def entry_of(file: InputFile, version: str, sampling: Sampling | None) -> Entry:
-    size = file.size()
+def entry_of(file: InputFile, size: int, version: str, sampling: Sampling | None) -> Entry:
     if sampling is None or not can_sample(file):
         return Entry(size, "", version)
     is_whole = size <= sampling.whole_bytes

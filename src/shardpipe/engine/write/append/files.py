@@ -50,7 +50,7 @@ def listing(survey: Survey, files: Iterable[InputFile]) -> dict[str, Any]:
     return {
         "root": survey.root,
         "sampling": list(survey.sampling),
-        "files": {name: [x.size, x.content, survey.versions[name]] for name, x in entries},
+        "files": {name: (x.size, x.content, survey.versions[name]) for name, x in entries},
     }
 
 
@@ -130,4 +130,6 @@ def _has(survey: Survey, path: str) -> bool:
 def _is_alike(known: _Known, file: InputFile) -> bool:
     if known.size != file.size():
         return False
-    return not known.content or entry_of(file, "", known.sampling).content in (known.content, "")
+    if not known.content:
+        return True
+    return entry_of(file, known.size, "", known.sampling).content in (known.content, "")
