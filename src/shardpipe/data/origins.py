@@ -175,6 +175,11 @@ class Origins:
         if parts and all(part._places == parts[0]._places for part in parts):
             return cls(parts[0]._places, np.concatenate([part._table for part in parts]))
         numbers: dict[Place, int] = {}
+        if parts and all(len(part._places) == 1 and len(part) for part in parts):
+            table = np.concatenate([part._table for part in parts])
+            places = [numbers.setdefault(part._places[0], len(numbers)) for part in parts]
+            table[:, _PLACE] = np.repeat(places, list(map(len, parts)))
+            return cls(tuple(numbers), table)
         tables = [np.zeros((0, 3), np.int64)]
         for part in parts:
             used, which = np.unique(part._table[:, _PLACE], return_inverse=True)

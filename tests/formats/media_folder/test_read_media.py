@@ -1,7 +1,9 @@
 import contextlib
 import json
+import os
 import shutil
 import unicodedata
+from operator import itemgetter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -313,3 +315,83 @@ def test_errors_on_the_way_name_the_call_for_media(root):
     with pytest.raises(sp.SchemaError, match=r"ragged=\['audio'\]"):
         sounds.write(sp.LMDBSink(root.parent / "out"))
     assert sounds.write(sp.LMDBSink(root.parent / "ragged", ragged=["audio"])).written == 4
+
+
+def many_files(root, count=150):
+    """Every seventh is empty, and so a reject."""
+    files = {f"{n % 3}/{n:03}.jpg": "x" * (n % 7) for n in range(count)}
+    write_files(root, files)
+    return sorted(name for name, content in files.items() if content)
+
+
+def twice(record):
+    return [record["file_name"]] * 2
+
+
+def block_sizes(pipe):
+    sizes = []
+
+    class Sizes(sp.RecordStage):
+        def apply(self, block, context):
+            sizes.append(len(block))
+            yield block
+
+    assert len(list(sp.Loader(pipe.through(Sizes()), workers=0))) == sum(sizes)
+    return sizes
+
+
+def test_small_files_share_a_block_and_large_ones_do_not(root):
+    write_files(root, {f"{n:03}.jpg": "x" for n in range(100)})
+    assert max(block_sizes(sp.read_media(root))) > 8
+    for path in root.iterdir():
+        os.truncate(path, 3 * 2**20)
+    assert block_sizes(sp.read_media(root, load=False)) == [1] * 100
+
+
+@pytest.mark.filterwarnings("ignore::shardpipe.ShardpipeWarning")
+@pytest.mark.parametrize("shape", ["plain", "shuffled", "expanded", "lanes"])
+def test_files_that_share_blocks_resume_from_any_step(shape, root):
+    names = many_files(root)
+    files = sp.read_media(root)
+    pipe = {
+        "plain": files.map(itemgetter("file_name")),
+        "shuffled": files.shuffle(9).map(itemgetter("file_name")),
+        "expanded": files.flat_map(twice),
+        "lanes": files.map(itemgetter("file_name")).shard(lanes=4),
+    }[shape]
+    loader, records, states = sp.Loader(pipe, workers=2), [], []
+    for record in loader:
+        records.append(record)
+        states.append(loader.state_dict())
+    assert sorted(records) == sorted(names * (1 + (shape == "expanded")))
+    assert loader.report.rejected == {"corrupt": 150 - len(names)}
+    for step in range(0, len(states), 5):
+        loader = sp.Loader(pipe, workers=0)
+        loader.load_state_dict(states[step])
+        assert list(loader) == records[step + 1 :]
+
+
+@pytest.mark.filterwarnings("ignore::shardpipe.ShardpipeWarning")
+def test_a_file_is_added_only_past_the_blocks_that_a_position_has_touched(root):
+    def loader():
+        names = sp.read_media(root, classes=[]).map(itemgetter("file_name"))
+        return sp.Loader(names.batch(20), workers=0)
+
+    names, first = many_files(root), loader()
+    states = [first.state_dict() for _ in first]
+    outcomes = set()
+    for added in ("0/0605.jpg", "1/0605.jpg", "2/0005.jpg", "2/1000.jpg", "2/999.jpg"):
+        write_files(root, {added: "x"})
+        for step, state in enumerate(states, 1):
+            resumed = loader()
+            try:
+                resumed.load_state_dict(state, allow_changes=True)
+            except sp.StateError as error:
+                assert f"{added} is not after the position" in str(error)
+                outcomes.add("refused")
+            else:
+                rest = [name for batch in resumed for name in batch]
+                assert rest == sorted([*names[20 * step :], added])
+                outcomes.add("resumed")
+        (root / added).unlink()
+    assert outcomes == {"refused", "resumed"}

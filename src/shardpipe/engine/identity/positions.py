@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shardpipe.engine.identity.changes import Change
 from shardpipe.engine.identity.graph import GraphIdentity
+from shardpipe.engine.protocols.bundles import most_bundled
 from shardpipe.engine.protocols.stage import GlobalStage, RecordStage, WindowStage
 
 
@@ -44,11 +45,15 @@ def _files_read(identity: GraphIdentity, at: StoredPosition) -> list[str] | None
     """The files that a position has touched, if a source is read in order and once."""
     if not at.is_whole or not all(_keeps_split_order(part) for _, part in identity.parts[1:]):
         return None
-    splits = identity.inputs[0].source.splits()
+    source = identity.inputs[0].source
+    splits = source.splits()
     # Any node above the source may have passed on a part of the next block.
     is_exact = not at.is_within_block and "portion" in at.state
-    splits = splits[: _splits_passed(at.state, len(splits)) + (1 if is_exact else 2)]
-    names = [getattr(getattr(split, "file", split), "name", None) for split in splits]
+    passed, steps = _reach(at.state, len(splits))
+    is_bundled = any(source.split_bytes(split) is not None for split in splits)
+    for _ in range(steps + (1 if is_exact else 2)):
+        passed += most_bundled(passed) if is_bundled else 1
+    names = [getattr(getattr(split, "file", split), "name", None) for split in splits[:passed]]
     return None if None in names else [str(name) for name in names]
 
 
@@ -58,11 +63,11 @@ def _keeps_split_order(part: Any) -> bool:
     return isinstance(part, RecordStage | GlobalStage)
 
 
-def _splits_passed(state: Any, splits: int) -> int:
-    """At most how many. Each step that a window holds may have come from another split."""
+def _reach(state: Any, splits: int) -> tuple[int, int]:
+    """How many splits the source is past, and how many steps from there the windows hold."""
     if not isinstance(state, dict):
-        return 0
+        return 0, 0
     if state.get("ended"):
-        return splits
-    own: int = state.get("portion", 0) + state.get("held", 0)
-    return own + _splits_passed(state.get("feed") or state.get("input"), splits)
+        return splits, 0
+    passed, steps = _reach(state.get("feed") or state.get("input"), splits)
+    return passed + state.get("portion", 0), steps + state.get("held", 0)

@@ -16,6 +16,7 @@ from shardpipe.data.counts import Count
 from shardpipe.data.origins import Anchor
 from shardpipe.engine.identity.inputs import anchor_of
 from shardpipe.engine.nodes.chain import Chain, Marks, Output
+from shardpipe.engine.protocols.bundles import Bundle, bundle_at
 from shardpipe.engine.protocols.consumer import Consumer, SplitSlice
 from shardpipe.engine.protocols.node import Context, Node, State, Step, Steps
 from shardpipe.engine.protocols.source import LongPiece, Source, piece_parts
@@ -92,6 +93,8 @@ class PieceJob:
                 state["blocks"] = blocks
             elif output.marks:
                 state |= {"blocks": blocks, "marks": output.marks, "numbered": numbered}
+            elif isinstance(task.piece, Bundle):
+                state["portion"] += len(task.piece.pieces)
             else:
                 state["piece"] += 1
             if blocks > start["blocks"]:
@@ -130,15 +133,26 @@ class PieceJob:
 
     def loaded(self, piece: Any) -> Generator[tuple[Block, Count], None, None]:
         context = StageContext(self.label, "source", self.epoch)
+        if isinstance(piece, Bundle):
+            blocks = (block for each in piece.pieces for block in self._parts(each, context))
+            yield self._anchored(Block.concat(list(blocks))), context.flush()
+            return
+        for block in self._parts(piece, context):
+            yield self._anchored(block), context.flush()
+            del block  # so that the next part can reuse its memory
+
+    def _parts(self, piece: Any, context: StageContext) -> Iterator[Block]:
         with context.error_context(_Brief(piece)):
             for part in piece_parts(piece):
                 started = time.perf_counter()
                 block = self.load(part, context)
                 context.count.seconds += time.perf_counter() - started
-                if self.anchor and len(block):
-                    block = Block(block.data, block.origins.anchored(self.anchor))
-                yield block, context.flush()
-                del block  # so that the next part can reuse its memory
+                yield block
+                del block
+
+    def _anchored(self, block: Block) -> Block:
+        is_needed = self.anchor and len(block)
+        return Block(block.data, block.origins.anchored(self.anchor)) if is_needed else block
 
 
 @dataclass(frozen=True)
@@ -197,9 +211,15 @@ class SourceNode(Node):
         start: SourceState,
     ) -> Generator[PieceTask, None, None]:
         reader = StageContext(self.source.name, "source", context.epoch)
-        for number, split_slice in enumerate(slices[start["portion"] :], start["portion"]):
+        while (number := start["portion"]) < len(slices):
             context.runner.progress[context.address] = number / len(slices)
+            split_slice = slices[number]
             with reader.error_context(_Brief(split := splits[split_slice.split])):
+                may_bundle = not (start["piece"] or context.began_in_version_1)
+                if may_bundle and (bundle := bundle_at(self.source, splits, slices, number)):
+                    yield PieceTask(bundle, split_slice, start)
+                    start = {"portion": number + len(bundle.pieces), "piece": 0, "blocks": 0}
+                    continue
                 shared = _subscription(context, order, split_slice)
                 for piece in shared.values(partial(self.source.pieces, split), start["piece"]):
                     yield PieceTask(piece, split_slice, start, shared.part(start["piece"]))

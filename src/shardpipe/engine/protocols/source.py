@@ -47,6 +47,10 @@ class Source(ABC):
         """The picklable pieces of a split. By default the split is its only piece."""
         return (split,)
 
+    def split_bytes(self, split: Any) -> int | None:
+        """The size of a split that is its own only piece. Small neighbours then share a block."""
+        return None
+
     @abstractmethod
     def load(self, piece: Any, context: StageContext) -> Block:
         """Read a piece. Records that cannot be decoded go to `context.drop`."""

@@ -301,6 +301,12 @@ class MediaSource(Source):
     def splits(self) -> Sequence[Piece]:
         return self._pieces
 
+    def split_bytes(self, split: Piece) -> int:
+        if not isinstance(split, MediaFile):
+            return 0
+        size = sum(file.size() for file in (split.file, *split.sidecars.values()))
+        return size * (len(split.rows) or 1)
+
     @staticmethod
     def load(piece: Piece, context: StageContext) -> Block:
         return piece.load(context)

@@ -63,6 +63,9 @@ class _Rest(Source):
     def pieces(self, split: Any) -> Iterable[Any]:
         return () if self._rest is None else self._rest.pieces(split)
 
+    def split_bytes(self, split: Any) -> int | None:
+        return None if self._rest is None else self._rest.split_bytes(split)
+
     def load(self, piece: Any, context: StageContext) -> Block:
         return EMPTY
 
