@@ -7,7 +7,7 @@ use numpy::{Element, PyReadonlyArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use shardpipe_core::mapped::Mapped;
-use shardpipe_core::resize::{self, Rectangle, Rgb};
+use shardpipe_core::resize::{self, Rectangle, Rgbx};
 use shardpipe_core::{float16, zip};
 
 use crate::output::{Output, input};
@@ -48,7 +48,7 @@ fn float16_is_finite(py: Python<'_>, values: PyReadonlyArray1<'_, u16>) -> PyRes
     Ok(py.detach(|| float16::all_finite(values)))
 }
 
-/// Fills `planes` (3, rows, columns) from an image of `width` pixels, flattened.
+/// Fills `planes` (3, rows, columns) from an image of `width` RGBX pixels, flattened.
 #[pyfunction]
 fn resize_rgb(
     pixels: PyReadonlyArray1<'_, u8>,
@@ -60,7 +60,7 @@ fn resize_rgb(
 ) -> PyResult<()> {
     let (py, bytes) = (pixels.py(), input(&pixels)?);
     let (columns, planes) = (planes.shape().last().map_or(0, |&x| x), planes.items());
-    let image = Rgb { bytes, width };
+    let image = Rgbx { bytes, width };
     py.detach(|| resize::into_planes(&image, crop, region, mirrored, planes, columns))
         .ok_or_else(|| PyValueError::new_err("a rectangle is empty, or lies outside the image"))
 }

@@ -126,14 +126,14 @@ def _reduction_for(plan: Plan) -> int:
 
 
 def _rgb_pixels(image: Any) -> Pixels:
-    """As (height, width, 3). What is transparent is laid over white."""
+    """As (height, width, 4), with a spare channel. What is transparent is laid over white."""
     pillow = libraries()[0]
     if image.mode == "F" or image.mode.startswith("I"):
         image = pillow.fromarray(_narrowed(np.asarray(image), image.info.get("transparency")))
     if image.has_transparency_data:
         white = pillow.new("RGBA", image.size, "white")
         image = pillow.alpha_composite(white, image.convert("RGBA"))
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    return np.array((image if image.mode == "RGB" else image.convert("RGB")).convert("RGBX"))
 
 
 def _narrowed(grey: NDArray[Any], transparent: int | None) -> Pixels:

@@ -50,7 +50,7 @@ def read_header(data: bytes) -> Header | None:
 def decode_jpeg(
     simplejpeg: Any, data: bytes, header: Header, reduction: int, rows: int
 ) -> NDArray[np.uint8] | None:
-    """The top `rows` or more, as (height, width, 3), with each side divided by `reduction`.
+    """The top `rows` or more, as (height, width, RGBX), with each side divided by `reduction`.
 
     None for a file that is unusual, which a more lenient decoder may still read.
     """
@@ -62,12 +62,14 @@ def decode_jpeg(
         height, view = wanted, memoryview(data)
         data = b"".join((view[:at], height.to_bytes(2, "big"), view[at + 2 :]))
     reduced = -(-height // reduction), -(-width // reduction)
-    pixels = recycled_array((*reduced, 3), np.dtype(np.uint8))
+    # With room for all rows, its memory fits the next picture wherever that is cut.
+    room = recycled_array((-(-header.shape[0] // reduction), reduced[1], 4), np.dtype(np.uint8))
+    pixels = room[: reduced[0]]
     least = {"min_height": reduced[0], "min_width": reduced[1]} if reduction > 1 else {}
     try:
         if simplejpeg.decode_jpeg_header(data, **least)[:2] != reduced:
             return None
-        simplejpeg.decode_jpeg(data, buffer=pixels, **least)
+        simplejpeg.decode_jpeg(data, "RGBX", buffer=pixels, **least)
     except ValueError as error:
         if _CUT_SHORT in str(error).lower():
             raise Reject("corrupt", "the JPEG data ends before the picture does") from None

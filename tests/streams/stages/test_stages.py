@@ -124,6 +124,15 @@ def test_take_stops_an_endless_source():
     assert list(sp.from_iterable([]).repeat()) == []
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.bool, torch.float32])
+def test_large_tensors_stack_as_in_torch(dtype):
+    tensors = [(torch.rand(3, 128, 128) * 2).floor().to(dtype) for _ in range(5)]
+    for rows in (tensors, [*tensors, tensors[0].transpose(1, 2)]):
+        (batch,) = sp.from_iterable(rows).batch(8)
+        assert batch.dtype == dtype
+        assert torch.equal(batch, torch.stack(rows))
+
+
 def test_batch_stacks_numbers_and_lists_the_rest():
     Point = namedtuple("Point", "x y")
     record = {

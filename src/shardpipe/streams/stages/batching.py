@@ -10,9 +10,10 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from shardpipe.data.block import Block, DeferredBlock
-from shardpipe.data.columns import Column, Indices, Ragged, column_values
+from shardpipe.data.columns import Column, Indices, Ragged, column_values, joined_spans
 from shardpipe.data.fields import as_tensor
 from shardpipe.data.origins import Origins
+from shardpipe.data.raw_tensors import is_raw, tensor_bytes, tensor_over
 from shardpipe.engine.protocols.stage import (
     BatchingStage,
     Drained,
@@ -24,6 +25,7 @@ from shardpipe.streams.stages.mapping import ManyRecords
 from shardpipe.streams.stages.token_rows import padded_columns, token_columns, uneven_lengths
 
 _NUMBERS = {bool, int, float}
+_PARALLEL_ITEMS = 2**15  # from which torch shares a copy among its threads
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,17 @@ def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
             raise ValueError(
                 f"dtypes {tensors[0].dtype} and {tensor.dtype} cannot be stacked. Add .cast()."
             )
+    first, count = tensors[0], len(tensors)
+    if first.numel() >= _PARALLEL_ITEMS and all(map(_is_plain, tensors)):
+        # torch would wake its own threads for each, which then spin on the workers' cores.
+        which, starts = np.arange(count), np.zeros(count, np.int64)
+        data = joined_spans(list(map(tensor_bytes, tensors)), which, starts, starts + first.nbytes)
+        return tensor_over(data, first.dtype, (count, *first.shape))
     return torch.stack(tensors)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and is_raw(tensor)
 
 
 @dataclass(frozen=True)
