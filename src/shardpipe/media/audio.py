@@ -46,6 +46,8 @@ _MOST_LOST_SECONDS = 0.2  # codecs trim less than this from the ends
 _LONGEST_PACKET_SECONDS = 60  # where Ogg streams are chained, one claims hours
 _PACKETS_PER_CHECK = 64
 _AAC_FRAME = 2048
+_COPIED_BYTES = 2**23
+_HAS_MEMORY_FILES = hasattr(os, "memfd_create")
 _HIGHEST_RATE = 10**6
 _OGG_PAGE = struct.Struct("<4s2xq12xB")  # the mark, the samples so far, the number of segments
 
@@ -228,7 +230,14 @@ def _is_one_page_of_vorbis(file: BinaryIO) -> bool:
 def _for_libsndfile(file: BinaryIO) -> BinaryIO | int:
     """With a descriptor, it reads without the GIL. It closes the one that it is given."""
     if isinstance(file, io.BytesIO):
-        return file
+        data = file.getvalue()
+        # FLAC is read a few kB at a time, and a short file is copied in a fraction of that.
+        if not (data.startswith(b"fLaC") and len(data) <= _COPIED_BYTES and _HAS_MEMORY_FILES):
+            return file
+        with open(os.memfd_create("shardpipe"), "w+b") as copy:
+            copy.write(data)
+            copy.flush()
+            return _for_libsndfile(copy)
     os.lseek(file.fileno(), 0, os.SEEK_SET)
     return os.dup(file.fileno())
 
