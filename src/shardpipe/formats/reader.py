@@ -286,13 +286,15 @@ class Reader(Dataset[dict[str, Any]], ViewVerbs["Reader"]):
         """Several rows in one read. A `DataLoader` calls this for each batch."""
         if not (wanted := self._in_range(indices)):
             return []
-        return self._as_records(self.read_rows(np.array(wanted, np.int64) % len(self)), wanted)
+        return self._as_records(self.read_rows(np.array(wanted, np.int64)), wanted)
 
     def _in_range(self, indices: Sequence[int]) -> list[int]:
-        rows, wanted = len(self), [operator.index(index) for index in indices]
-        for index in wanted:
+        """The same rows, counted from the start."""
+        rows, wanted = len(self), []
+        for index in map(operator.index, indices):
             if not -rows <= index < rows:
                 raise IndexError(f"row {index} is out of range: {self.location} has {rows} rows")
+            wanted.append(index % rows)
         return wanted
 
     def origin(self, index: int) -> Origin:
@@ -304,7 +306,7 @@ class Reader(Dataset[dict[str, Any]], ViewVerbs["Reader"]):
 
     def origins(self, index: int) -> list[Origin]:
         """The origin of each document in a row, such as a packed row or a window of tokens."""
-        rows = np.array(self._in_range([index]), np.int64) % len(self)
+        rows = np.array(self._in_range([index]), np.int64)
         return self.origins_of(rows).document_lists()[0]
 
     def origins_of(self, indices: Indices) -> Origins:

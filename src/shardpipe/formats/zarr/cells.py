@@ -85,6 +85,10 @@ class Cells:
     def _native(self) -> np.dtype[Any]:
         return self.dtype if self.dtype.kind == "V" else self.dtype.newbyteorder("=")
 
+    @cached_property
+    def _is_torch_dtype(self) -> bool:
+        return self.field.dtype == self.dtype.name
+
     def to_column(self, rows: NDArray[Any]) -> Column:
         """Rows as a column, which shares their memory."""
         field = self.field
@@ -94,7 +98,10 @@ class Cells:
             return list(rows.tolist())
         if not rows.size:
             return torch.empty((len(rows), *field.shape), dtype=DTYPES[field.dtype])
-        raw = np.ascontiguousarray(rows, self._native).reshape(-1).view(np.uint8)
+        raw: Any = np.ascontiguousarray(rows, self._native)
+        if self._is_torch_dtype:
+            return torch.from_numpy(raw)
+        raw = raw.reshape(-1).view(np.uint8)
         return tensor_over(raw, DTYPES[field.dtype], (len(rows), *field.shape))
 
     def from_tensor(self, column: torch.Tensor) -> NDArray[Any]:
