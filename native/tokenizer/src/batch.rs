@@ -113,7 +113,12 @@ pub fn run<T: Id>(
     let mut output = jobs.output.into_inner().expect("no worker panicked");
     output.gather(&jobs.done, format);
     let mut rows = output.rows?;
-    rows.ids.shrink_to_fit();
+    if jobs.prefaulter.is_none() {
+        // Freed whole, the buffer serves the next call. Shrunk, it would need fresh pages.
+        rows.ids = rows.ids.clone();
+    } else {
+        rows.ids.shrink_to_fit();
+    }
     Ok(rows)
 }
 
