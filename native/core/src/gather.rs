@@ -225,7 +225,17 @@ fn widen<Id: Copy + Into<i64>>(ids: &[Id], output: &mut [i64]) {
     }
 
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
+    if is_x86_feature_detected!("avx512f") {
+        /// # Safety
+        ///
+        /// The processor must have AVX-512F.
+        #[target_feature(enable = "avx512f")]
+        fn with_avx512<Id: Copy + Into<i64>>(ids: &[Id], output: &mut [i64]) {
+            copy(ids, output);
+        }
+        // SAFETY: the function needs only AVX-512F, which was just detected.
+        return unsafe { with_avx512(ids, output) };
+    } else if is_x86_feature_detected!("avx2") {
         /// # Safety
         ///
         /// The processor must have AVX2.

@@ -117,3 +117,20 @@ def test_closing_leaves_no_thread_behind():
         batches = iter(loader)
         assert list(itertools.islice(batches, 5)) == list(range(5))
     assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_lanes_list_a_source_once_between_them(workers):
+    class Counted(sp.RecordSource):
+        _listings = 0
+
+        def splits(self):
+            self._listings += 1
+            return range(16)
+
+        def read(self, split):
+            return range(100 * split, 100 * split + 100)
+
+    pipe = sp.from_source(source := Counted()).shard(lanes=8)
+    assert sorted(sp.Loader(pipe, workers)) == list(range(1600))
+    assert source._listings == 1

@@ -104,6 +104,22 @@ class DealtLanes(EpochIterator):
                 self._dealt[lane] = number + 1
             self._turn, self._steps = turn, self._steps + 1
             yield mine
+            if self._seats == 1 and self._sync is None:
+                yield from self._loaded_items()
+
+    def _loaded_items(self) -> Generator[Any, None, None]:
+        """For a lone consumer: the next items, up to a lane that needs another block.
+
+        The workers wait for the GIL while these are dealt, so there is no step to plan for each.
+        """
+        lanes, dealt, count = self._lanes, self._dealt, len(self._ends)
+        in_turn = [x % count for x in range(self._turn, self._turn + count)]
+        for lane in itertools.cycle([x for x in in_turn if dealt[x] < self._ends[x]]):
+            if lane not in lanes or (item := lanes[lane][1].loaded_item()) is NOTHING:
+                return
+            dealt[lane] += 1
+            self._turn, self._steps = (lane + 1) % count, self._steps + 1
+            yield item
 
     def _next_step(self) -> tuple[list[_Item], int]:
         """An item for each seat, or all that are left, and whose turn it is after those."""
@@ -118,8 +134,6 @@ class DealtLanes(EpochIterator):
 
     def _upcoming(self) -> tuple[list[_Item], int]:
         """The next step, if no further lane ends."""
-        if self._seats == 1 and (number := self._dealt[self._turn]) < self._ends[self._turn]:
-            return [_Item(self._turn, number)], (self._turn + 1) % len(self._ends)
         items: list[_Item] = []
         turn, passed_over, numbers = self._turn, 0, dict[int, int]()
         while len(items) < self._seats and passed_over < len(self._ends):

@@ -103,6 +103,10 @@ class Lane:
             pass
         return item
 
+    def loaded_item(self) -> Any:
+        """The item after the latest, or `NOTHING` if that one ended its block."""
+        return next(self._rest, NOTHING)
+
     def take_counts(self) -> Counts:
         """The counts that go with the latest item, or with the lane's end."""
         counts, self._counts = self._counts, ()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -59,6 +60,20 @@ def _subscription(context: Context, order: Sequence[int], own: SplitSlice) -> Su
 
     key = context.address, own.split
     return context.runner.subscription(key, context.consumer, has_slice) if own.strides else ALONE
+
+
+class _Listing:
+    """A source's splits, which may cost a read of every file, for all lanes of a process."""
+
+    def __init__(self, source: Source) -> None:
+        self._listed, self._lock = cache(source.splits), threading.Lock()
+
+    def splits(self) -> Sequence[Any]:
+        with self._lock:
+            return self._listed()
+
+    def close(self) -> None:
+        self._listed.cache_clear()
 
 
 class PieceTask(NamedTuple):
@@ -185,14 +200,15 @@ class SourceNode(Node):
     def run(self, context: Context, state: State) -> Steps:
         job = self.job(context.epoch, self.anchor(context), whole_pieces=context.whole_pieces)
         job = replace(job, only_counts_blocks=context.began_in_version_1)
-        splits = self.source.splits()
-        slices = context.consumer.slices(order := split_order(len(splits), context))
-        tasks = self._tasks(
-            splits, order, slices, context, state or {"portion": 0, "piece": 0, "blocks": 0}
-        )
-        tasks = timed(tasks, lambda task, seconds: task._replace(seconds=seconds))
-        calls = self.chain.calls_functions
-        yield from context.runner.map_stages(job, tasks, context.room, calls, len(slices))
+        start: SourceState = state or {"portion": 0, "piece": 0, "blocks": 0}
+        shared = context.runner.subscription((context.address, "splits"), context.consumer)
+        with shared.resource(partial(_Listing, self.source)) as listing:
+            splits = listing.splits()
+            slices = context.consumer.slices(order := split_order(len(splits), context))
+            tasks = self._tasks(splits, order, slices, context, start)
+            tasks = timed(tasks, lambda task, seconds: task._replace(seconds=seconds))
+            calls = self.chain.calls_functions
+            yield from context.runner.map_stages(job, tasks, context.room, calls, len(slices))
 
     def run_split(self, split: Any, number: int, epoch: int, anchor: Anchor | None) -> Steps:
         """The steps of one whole split, which is `number` among the source's."""

@@ -41,6 +41,11 @@ class Task:
         return self.generator is None and self.thread is None
 
     @property
+    def is_spent(self) -> bool:
+        """Its reader has had all of it, and will learn so at the next look."""
+        return self.is_done and not self.results and not self.is_empty and self.error is None
+
+    @property
     def is_paused(self) -> bool:
         return self.generator is not None and self.thread is None
 
@@ -161,7 +166,8 @@ class Schedule:
         if queue.is_awaited and not queue.tasks:
             return True
         position = len(queue.tasks) - queue.empty_tasks
-        is_full = position >= self._tasks_ahead(queue)
+        is_first_spent = bool(queue.tasks) and queue.tasks[0].is_spent
+        is_full = position - is_first_spent >= self._tasks_ahead(queue)
         if is_full or len(queue.tasks) >= _MOST_TASKS:
             return False
         may_read_ahead = not is_waiting or queue.is_inside_task
@@ -186,7 +192,9 @@ class Schedule:
                 or sum(size > 0 for _, size in task.results) >= most
             )
             return not is_full and self._has_room(queue, is_urgent=False)
-        if self.lanes > 1 and task.results and not (queue.is_inside_task or queue.root.is_awaited):
+        # A task lets go of its input only in the turn after its last result.
+        is_ahead = self.lanes > 1 and len(task.results) > 1
+        if is_ahead and not (queue.is_inside_task or queue.root.is_awaited):
             return False
         return self._has_room(queue, is_urgent)
 

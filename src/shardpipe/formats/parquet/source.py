@@ -198,7 +198,7 @@ def _sampled_row_bytes(file: InputFile, version: str, columns: tuple[str, ...] |
     return 0
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def _footer(file: InputFile, version: str) -> Any:
     with file.open() as stream:
         return pq.read_metadata(stream)
