@@ -188,6 +188,26 @@ def read_ours(path: str, chunks: int, batch: int) -> str:
     return read_all(lambda numbers: [x["rgb"] for x in reader.__getitems__(numbers)], chunks, batch)
 
 
+def read_natively(path: str, chunks: int, batch: int) -> str:
+    """The call beneath our reader, with its arguments ready and no array or record to make."""
+    import shardpipe as sp
+    from shardpipe import _native
+    from shardpipe.data.buffers import recycled_array
+
+    def read(numbers: list[int]) -> list[Any]:
+        _native.read_zarr_chunks(*arguments[tuple(numbers)], targets, True, 2)
+        return targets
+
+    listed = sp.ZarrReader(path).manifest.files
+    shape = json.loads(Path(path, "rgb", ".zarray").read_text())["chunks"]
+    targets, arguments = [recycled_array(shape, np.dtype("u1")) for _ in range(batch)], {}
+    for numbers in random_batches(chunks, batch):
+        names = [f"rgb/{chunk}.0.0.0.0" for chunk in numbers]
+        sums = [(listed[name]["size"], int(listed[name]["xxh3"], 16)) for name in names]
+        arguments[tuple(numbers)] = [f"{path}/{name}" for name in names], sums
+    return read_all(read, chunks, batch)
+
+
 def on_two_threads(read: Callable[[int], Any], chunks: int, batch: int) -> str:
     def read_batch(numbers: list[int]) -> list[Any]:
         if batch == 1:
@@ -280,6 +300,7 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
         tensorstore = harness.peer_python("tensorstore", "tensorstore", "xxhash")
         contenders = [
             Contender("shardpipe", read_ours),
+            Contender("shardpipe, native call alone", read_natively),
             Contender("tensorstore", read_tensorstore, {"memmap": False}, tensorstore),
             Contender("tensorstore, memmap", read_tensorstore, {"memmap": True}, tensorstore),
             Contender("zarr-python 3", read_zarr),

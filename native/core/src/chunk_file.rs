@@ -22,6 +22,8 @@ use crate::blosc::{self, Decoder, HEADER_BYTES, Header};
 use crate::parallel;
 
 const PIECE_BYTES: usize = 1 << 16;
+/// Each piece costs a system call, but must fit the cache beside what it decodes to.
+const LARGEST_PIECE_BYTES: usize = 5 << 16;
 /// A thread frees the buffers of larger blocks, and keeps the others.
 const LARGEST_KEPT_BLOCK: usize = 1 << 21;
 const NAP: Duration = Duration::from_micros(50);
@@ -95,10 +97,11 @@ fn read_blosc(source: &Source, target: &mut [u8], threads: usize) -> Option<()> 
     }
     let mut table = vec![0; header.table_end() - HEADER_BYTES];
     source.read(&mut table, HEADER_BYTES)?;
+    let piece_bytes = (target.len() / threads.max(1)).clamp(PIECE_BYTES, LARGEST_PIECE_BYTES);
     let mut targets = Vec::from_iter(target.chunks_mut(header.block_bytes));
     let with_target = |(number, place)| (place, mem::take::<&mut [u8]>(&mut targets[number]));
     let mut blocks = Vec::from_iter(header.blocks(&table)?.into_iter().map(with_target));
-    let pieces = blocks.chunks_mut(PIECE_BYTES.div_ceil(header.block_bytes));
+    let pieces = blocks.chunks_mut(piece_bytes.div_ceil(header.block_bytes));
     let read = |piece| read_blocks(source, &header, piece).ok_or_else(|| source.give_up());
     parallel::try_each(pieces, threads, read).ok()
 }
@@ -112,13 +115,11 @@ fn read_blocks(
     let (start, end) = (blocks.first()?.0.start, blocks.last()?.0.end);
     let mut decode = |(buffer, decoder): &mut (Vec<u8>, Decoder)| {
         let stored = blosc::room(buffer, end - start)?;
-        source.read(stored, start)?;
-        blocks.iter_mut().try_for_each(|(place, target)| {
-            decoder.decode(
-                header,
-                &stored[place.start - start..][..place.len()],
-                target,
-            )
+        source.read_and_use(stored, start, |stored| {
+            blocks.iter_mut().try_for_each(|(place, target)| {
+                let block = &stored[place.start - start..][..place.len()];
+                decoder.decode(header, block, target)
+            })
         })
     };
     if header.block_bytes.max(end - start) > LARGEST_KEPT_BLOCK {
@@ -148,12 +149,30 @@ impl Source {
         })
     }
 
-    /// Every earlier piece must be read already, or be with another thread.
     fn read(&self, piece: &mut [u8], start: usize) -> Option<()> {
+        self.read_and_use(piece, start, |_| Some(()))
+    }
+
+    /// Every earlier piece must be read already, or be with another thread. While those are not
+    /// hashed, this one is used first.
+    fn read_and_use(
+        &self,
+        piece: &mut [u8],
+        start: usize,
+        work: impl FnOnce(&[u8]) -> Option<()>,
+    ) -> Option<()> {
         if self.file.read_exact_at(piece, start as u64).is_err() {
             self.give_up();
             return None;
         }
+        if self.hashed.load(Acquire) >= start {
+            self.hash(piece, start).and_then(|()| work(piece))
+        } else {
+            work(piece).and_then(|()| self.hash(piece, start))
+        }
+    }
+
+    fn hash(&self, piece: &[u8], start: usize) -> Option<()> {
         if let Some(hasher) = &self.hasher {
             parallel::wait_until(|| self.hashed.load(Acquire) >= start, || thread::sleep(NAP));
             hasher.lock().ok()?.write(piece);

@@ -23,7 +23,8 @@ def recycled_array(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_RECYCLED or dtype.hasobject:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, _native.recycled_words(-(-size // 8)).data)
+    words: Any = _native.recycled_words(-(-size // 8))
+    return np.ndarray(shape, dtype, words)
 
 
 def recycled_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -65,7 +65,11 @@ class ChunkCodec:
         return cls(cells, compressor, "" if is_v2 else f"c{separator}", separator)
 
     def key(self, chunk: int) -> str:
-        return f"{self.prefix}{chunk}" + f"{self.separator}0" * len(self.cells.shape)
+        return f"{self.prefix}{chunk}{self._other_axes}"
+
+    @cached_property
+    def _other_axes(self) -> str:
+        return f"{self.separator}0" * len(self.cells.shape)
 
     @cached_property
     def may_be_native(self) -> bool:
