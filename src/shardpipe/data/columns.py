@@ -46,6 +46,13 @@ def joined_spans(
     return joined
 
 
+def joined_bytes(parts: Sequence[Any]) -> NDArray[np.uint8]:
+    """Like `b"".join`, but into recycled memory and without the GIL."""
+    arrays = [np.frombuffer(part, np.uint8) for part in parts]
+    sizes = np.array(list(map(len, arrays)), np.int64)
+    return joined_spans(arrays, np.arange(len(arrays)), np.zeros_like(sizes), sizes)
+
+
 def counted_runs(firsts: Indices, sizes: Indices, step: int, limit: int) -> NDArray[Any]:
     """Runs that count on from their first values by `step`, in a dtype that holds `limit - 1`."""
     runs = recycled_array([int(sizes.sum())], np.dtype(np.int16 if limit <= 2**15 else np.int32))

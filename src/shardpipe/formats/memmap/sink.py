@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.data.block import Block
-from shardpipe.data.columns import column_values
+from shardpipe.data.block import BLOCK_BYTES, Block
+from shardpipe.data.columns import column_values, joined_bytes
 from shardpipe.data.fields import (
     Field,
     as_tensor,
@@ -42,7 +42,7 @@ from shardpipe.storage.locate import PathLike, open_folder
 _JSON = Field("json")
 _JSON_TYPES = {type(None), bool, int, float, str, list, dict}
 _NAME_BYTES = 255
-_WRITTEN_ALONE_BYTES = 2**16  # smaller values are joined first, to save system calls
+_SMALL_BYTES = 2**16
 
 
 class MemmapSink(ManifestSink):
@@ -284,6 +284,11 @@ def _fixed_bytes(name: str, field: Field, value: Any) -> Any:
 
 
 def _append_all(file: AppendFile, values: Sequence[Any]) -> None:
-    is_small = sum(map(len, values)) < _WRITTEN_ALONE_BYTES * len(values)
-    for data in [b"".join(values)] if is_small else values:
+    """One write for many values, since each waits for the GIL while the workers have it."""
+    size = sum(map(len, values))
+    if size < _SMALL_BYTES * len(values):
+        values = [b"".join(values)]
+    elif len(values) > 1 and size <= 2 * BLOCK_BYTES:
+        values = [joined_bytes(values)]
+    for data in values:
         file.append(data)

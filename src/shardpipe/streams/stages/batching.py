@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from shardpipe.data.block import Block, DeferredBlock
-from shardpipe.data.columns import Column, Indices, Ragged, column_values, joined_spans
+from shardpipe.data.columns import Column, Indices, Ragged, column_values, joined_bytes
 from shardpipe.data.fields import as_tensor
 from shardpipe.data.origins import Origins
 from shardpipe.data.raw_tensors import is_raw, tensor_bytes, tensor_over
@@ -157,8 +157,7 @@ def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
     first, count = tensors[0], len(tensors)
     if first.numel() >= _PARALLEL_ITEMS and all(map(_is_plain, tensors)):
         # torch would wake its own threads for each, which then spin on the workers' cores.
-        which, starts = np.arange(count), np.zeros(count, np.int64)
-        data = joined_spans(list(map(tensor_bytes, tensors)), which, starts, starts + first.nbytes)
+        data = joined_bytes(list(map(tensor_bytes, tensors)))
         return tensor_over(data, first.dtype, (count, *first.shape))
     return torch.stack(tensors)
 
