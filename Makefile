@@ -89,10 +89,11 @@ $(INSTALLED): pyproject.toml $(RUST) | $(BIN)/python
 	echo '$(CURDIR)$(EXTRAS)' > $@
 
 # Other tools' own readers, which the tests compare against. They clash with our dependencies or
-# are large, so each goes in a folder of its own.
+# are large, so each goes in a folder of its own. trl asks for Python 3.11, but runs on 3.10.
 $(ORACLES): Makefile | $(BIN)/python
 	$(PIP_APART) $(VENV)/zarr2 'zarr==2.18.*' 'numcodecs<0.16' asciitree fasteners deprecated wrapt
 	$(PIP_APART) $(VENV)/megatron 'megatron-core>=0.15,<0.17'
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python 'trl>=1.20,<1.22'
 	touch $@
 
 # Without it, `make test` skips the tests of object storage.
