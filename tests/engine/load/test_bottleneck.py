@@ -4,6 +4,7 @@ import time
 import pytest
 
 import shardpipe as sp
+from shardpipe.data.report import StageReport
 from shardpipe.engine.load import bottleneck as module
 from shardpipe.engine.load import epoch_iterator
 from shardpipe.engine.protocols.runner import Runner
@@ -134,3 +135,10 @@ def test_a_block_that_was_begun_before_a_resume_is_timed_and_not_counted_again(l
     assert resumed.report.stages[-1].seconds > 0
     assert resumed.report.bottleneck
     assert first.report.read + resumed.report.read == 20
+
+
+def test_a_random_stage_is_never_to_be_stored():
+    report = sp.Report(stages=[StageReport("map(crop)", "record", seconds=9)], seconds=9, waited=8)
+    runner = Runner(1024, processes=object())
+    assert "write()" in module.bottleneck(report, runner, 0)
+    assert "its input smaller" in module.bottleneck(report, runner, 0, None, ["map(crop)"])

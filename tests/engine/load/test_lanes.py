@@ -149,3 +149,29 @@ def test_a_distributed_checkpoint_of_two_ranks_loads_on_three(data, tmp_path):
     for name, kept in {"live": sum(map(len, whole)), "rejected batch": 99}.items():
         seen = [n for batch in dealt(name) for n in batch]
         assert kept - 2 * 4 <= len(seen) == len(set(seen)) <= kept
+
+
+def shares(long):
+    class Shares(sp.RecordSource):
+        def splits(self):
+            return range(4)
+
+        def read(self, split):
+            return [split] * (long if split % 2 else 30)
+
+    return sp.from_source(Shares())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_lanes_that_repeat_at_different_paces_are_told(workers):
+    pipe = shares(300).repeat().batch(2).shard(lanes=4)
+    with pytest.warns(sp.ShardpipeWarning, match="each lane or rank repeats its own") as caught:
+        assert len(list(itertools.islice(sp.Loader(pipe, workers), 3000))) == 3000
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error::shardpipe.ShardpipeWarning")
+@pytest.mark.parametrize(("long", "times", "count"), [(33, None, 3000), (300, 8, 2640)])
+def test_even_shares_and_counted_repeats_draw_no_warning(long, times, count):
+    pipe = shares(long).repeat(times).batch(2).shard(lanes=4)
+    assert len(list(itertools.islice(sp.Loader(pipe), 3000))) == count

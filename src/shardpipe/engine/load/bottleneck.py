@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from shardpipe.cores import usable_cores
@@ -23,7 +24,11 @@ class Start(NamedTuple):
 
 
 def bottleneck(
-    report: Report, runner: Runner, waited_for_ranks: float, start: Start | None = None
+    report: Report,
+    runner: Runner,
+    waited_for_ranks: float,
+    start: Start | None = None,
+    random_stages: Collection[str] = (),
 ) -> str:
     """One line. `waited_for_ranks` is the part of `report.waited` that this rank was ready for."""
     if not report.stages:
@@ -44,10 +49,11 @@ def bottleneck(
         return stage.seconds / (max(runner.workers, 1) if stage.kind in _PARALLEL_KINDS else 1)
 
     slowest = max(report.stages, key=load)
-    return f"{slowest.name} is the bottleneck: {_advice(slowest, runner)}"
+    advice = _advice(slowest, runner, is_random=slowest.name in random_stages)
+    return f"{slowest.name} is the bottleneck: {advice}"
 
 
-def _advice(stage: StageReport, runner: Runner) -> str:
+def _advice(stage: StageReport, runner: Runner, *, is_random: bool) -> str:
     cores, workers, waits = usable_cores(), runner.workers, runner.waits
     if not workers:
         return f"it runs only while the loop waits, so try workers={cores}"
@@ -62,4 +68,6 @@ def _advice(stage: StageReport, runner: Runner) -> str:
             return "it keeps only one core busy, as Python code does, so try processes=True"
     if workers < cores:
         return f"try workers={cores}"
+    if is_random:  # stored output would be the same in every epoch
+        return "every core has a worker, so try more cores, or storing its input smaller"
     return "every core has a worker, so try storing its output once with write()"

@@ -8,23 +8,28 @@ import json
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shardpipe.data.block import Block
 from shardpipe.data.counts import Count, Counts
 from shardpipe.data.report import Report
+from shardpipe.engine.identity.graph import parts_of
 from shardpipe.engine.identity.history import History
 from shardpipe.engine.load.bottleneck import Start, bottleneck
 from shardpipe.engine.load.lane import NOTHING, Lane
 from shardpipe.engine.load.position import LanePosition, Position
+from shardpipe.engine.load.rounds import repeats_endlessly, uneven_rounds
 from shardpipe.engine.load.step_sync import StepSync
 from shardpipe.engine.protocols.consumer import Consumer
 from shardpipe.engine.protocols.node import Context, Node, Runner
+from shardpipe.engine.protocols.stage import RecordStage
 from shardpipe.errors import warn
 
 logger = logging.getLogger("shardpipe")
+
+_FIRST_LOOK_STEPS = 256
 
 
 @dataclass(frozen=True)
@@ -70,9 +75,26 @@ class EpochIterator(ABC):
                 # A lane starts to run only when its first item is wanted.
                 yield from itertools.islice(items, self._steps_in_a_round())
                 self._first_round = Start(time.perf_counter() - self._started_at, self._waited())
+                if len(self.start.lanes) > 1 and repeats_endlessly(self.graph):
+                    yield from self._until_uneven(items)
                 yield from items
         self.has_ended = True
         self._warn_of_losses(is_final=True)
+
+    def _until_uneven(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Looks at the lanes ever more rarely. Those with no news in this pass do not count."""
+        message = None
+        for steps in (_FIRST_LOOK_STEPS * 3**number // 2**number for number in itertools.count()):
+            before = self.delivered
+            yield from itertools.islice(items, steps)
+            if self.delivered == before:
+                return
+            self.position()  # which brings `_known` up to date
+            states = [lane.state for count, lane in self._known if count]
+            earlier, message = message, uneven_rounds(self.graph, states)
+            if earlier and message:  # a state lags behind its lane by a window, so once is chance
+                warn(message)
+                return
 
     def _steps_in_a_round(self) -> int:
         return -(-len(self.start.lanes) // self.settings.consumer.world)
@@ -118,7 +140,11 @@ class EpochIterator(ABC):
             for_ranks = sync.waited if sync else 0.0
             report.seconds = (self._stopped_at or time.perf_counter()) - self._started_at
             report.waited = self._waited()
-            report.bottleneck = bottleneck(report, runner, for_ranks, self._first_round)
+            parts = parts_of(self.graph)
+            drawing = [
+                name for name, x in parts if isinstance(x, RecordStage) and x.varies_by_epoch
+            ]
+            report.bottleneck = bottleneck(report, runner, for_ranks, self._first_round, drawing)
         return report
 
     def make_durable(self) -> None:
