@@ -48,6 +48,13 @@ def register(commands: Commands) -> None:
         choices=("image", "audio", "video"),
         help="read this kind of file from a folder that has other media or data too",
     )
+    add_flag(
+        parser,
+        "--classes",
+        type=names,
+        metavar="A,B",
+        help="the class folders of media, in the order of their labels",
+    )
     add_file_flags(parser)
     add_curation_flags(parser)
     add_conversion_flags(parser)
@@ -58,7 +65,7 @@ def register(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> None:
     from shardpipe.recipes.convert import convert
 
-    media = {"kind": args.media} if args.media else {}
+    media = {name: x for name, x in (("kind", args.media), ("classes", args.classes)) if x}
     report = convert(
         args.source,
         args.target,

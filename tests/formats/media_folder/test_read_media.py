@@ -395,3 +395,17 @@ def test_a_file_is_added_only_past_the_blocks_that_a_position_has_touched(root):
                 outcomes.add("resumed")
         (root / added).unlink()
     assert outcomes == {"refused", "resumed"}
+
+
+def test_a_caption_on_only_the_first_file_is_stored(root):
+    write_files(write_files(root, TREE), {"cat/1.txt": "a cat"})
+    sp.read_media(root).write(sp.LMDBSink(root.parent / "out"))
+    assert column(sp.open(root.parent / "out"), "text") == ["a cat", None, None, None]
+
+
+def test_the_command_appends_a_new_class_last(root):
+    command = ["convert", str(write_files(root, TREE)), str(root.parent / "out"), "--to", "jsonl"]
+    main(command)
+    write_files(root, ["bird/1.jpg"])
+    main([*command, "--append", "--classes", "cat,dog,bird"])
+    assert column(sp.open(root.parent / "out", scalars="python"), "label") == [0, 0, 1, 1, 2]

@@ -194,4 +194,6 @@ def file_change(survey: Survey, change: FileChange) -> Change:
     what = change.what if change.name is None else f"{change.name or 'it'} {change.what}"
     if change.is_certain:
         return Change(f"{survey.root} changed: {what}")
-    return Change(f"{survey.root}: {what}, with the same size and samples", is_certain=False)
+    return Change(
+        f"{survey.root}: {what}, with the same size, and was at most sampled", is_certain=False
+    )

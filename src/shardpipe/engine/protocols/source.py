@@ -39,6 +39,11 @@ class Source(ABC):
         """False if a resume must read a split of unbounded size again from its start."""
         return True
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some records are known to have None in a field where others have a value."""
+        return False
+
     @abstractmethod
     def splits(self) -> Sequence[Any]:
         """Asked once a run. Each split is picklable."""

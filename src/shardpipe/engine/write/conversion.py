@@ -13,7 +13,7 @@ from shardpipe.data.meaning import agreed
 from shardpipe.data.report import Report
 from shardpipe.data.survey import Declared, Survey
 from shardpipe.engine.identity.changes import listed
-from shardpipe.engine.identity.graph import sources_of
+from shardpipe.engine.identity.graph import GraphIdentity, sources_of
 from shardpipe.engine.lineage import origins_file
 from shardpipe.engine.lineage.ancestry import Ancestry
 from shardpipe.engine.nodes.indexed import Stream
@@ -21,6 +21,8 @@ from shardpipe.engine.nodes.mix.consumed import Consumed
 from shardpipe.engine.nodes.planner import attach
 from shardpipe.engine.protocols.node import Context, Node, Runner, State
 from shardpipe.engine.protocols.sink import Draft, FinishedShard, Sink, sidecar_path
+from shardpipe.engine.protocols.source import Source
+from shardpipe.engine.protocols.stage import Stage
 from shardpipe.engine.workers.nesting import reading_inside_engine
 from shardpipe.engine.workers.processes import ProcessPool
 from shardpipe.engine.write.append.part import NewPart
@@ -103,7 +105,8 @@ class Conversion:
         """A survey of all records, if one is wanted and a schema made from it may hold them."""
         # What is refused in the first block stays refused.
         is_late = self.draft is not None
-        if self.settings.scan != "auto" or self.inline_stage is None or not is_late:
+        is_wanted = self.settings.scan == "auto" or _only_reads_gaps(self._plan.identity)
+        if not is_wanted or self.inline_stage is None or not is_late:
             return None
         survey = survey_graph(self.graph, self.epoch, self.settings)
         return None if survey.is_uniform else survey
@@ -167,6 +170,13 @@ class Conversion:
             path = sidecar_path(draft.scratch, origins_file.KIND)
             origins.finish(path, Ancestry(self.graph), self.sink.split_rows(outcome))
         return self.sink.finish(draft, outcome)
+
+
+def _only_reads_gaps(identity: GraphIdentity) -> bool:
+    """Whether a misfit was to be expected, and a scan would run none of the user's stages again."""
+    (_, source), *stages = identity.parts
+    is_bare = all(isinstance(x, Stage) and x._numbered_classes() for _, x in stages)
+    return is_bare and isinstance(source, Source) and source.has_gaps
 
 
 def _arrow_schema(source: Any) -> Any:

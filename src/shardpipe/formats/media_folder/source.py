@@ -298,6 +298,11 @@ class MediaSource(Source):
         read |= dict.fromkeys(tables)
         self._inputs = [file for name, file in self._files.items() if name in read]
 
+    @property
+    def has_gaps(self) -> bool:
+        roles = len(self._reading.shape.sidecars)
+        return any(len(piece.sidecars) < roles for piece in self._media())
+
     def splits(self) -> Sequence[Piece]:
         return self._pieces
 

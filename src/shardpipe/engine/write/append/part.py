@@ -131,7 +131,7 @@ class NewPart:
         if changes := [change for source in self._sources for change in source.changes]:
             self._refuse(
                 InputError,
-                "has rows of inputs that have changed since",
+                "was made from inputs that have changed since",
                 changes,
                 "Restore them, leave them out, or write the dataset anew with overwrite. With "
                 f"{_ALLOW}, an input with other content is added again beside its old rows, and "
@@ -176,8 +176,8 @@ class NewPart:
             both = list(dict.fromkeys(old + new))
             shown = both if len(both) <= 20 else "[...], the stored ones and then the new"
             fix = (
-                f"Give read_media classes={shown}, or write the dataset anew with overwrite. "
-                f"If the labels are not used, pass {_ALLOW}."
+                f"Give read_media classes={shown} (convert --classes), or write the dataset anew "
+                f"with overwrite. If the labels are not used, pass {_ALLOW}."
             )
             self._refuse(UsageError, "would give one label to two classes", changes, fix)
 
