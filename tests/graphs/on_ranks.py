@@ -74,6 +74,7 @@ def main():
             raise
         if dist.get_rank() == 0:
             print("passed", seed, tail)
+    dist.barrier()  # torch 2.6 hangs if a group ends while its thread is freeing what was gathered
     dist.destroy_process_group()
 
 

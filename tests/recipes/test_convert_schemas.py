@@ -16,6 +16,7 @@ import torch
 import shardpipe as sp
 from shardpipe.cli.main import main
 from support.formats import FailingOnce, manifest_path
+from support.skipping import needs_member_order
 from support.zarr_groups import add_array, new_group
 
 TABLES = ["lmdb", "memmap", "zarr", "parquet", "webdataset"]
@@ -247,6 +248,7 @@ def times_table(nanoseconds):
 
 
 @pytest.mark.parametrize("to", ["lmdb", "jsonl"])
+@needs_member_order
 def test_nanoseconds_come_back_to_parquet(to, tmp_path):
     table = times_table([0, 1500, -1, 123_456_789])
     pq.write_table(table, tmp_path / "in.parquet")
@@ -255,7 +257,9 @@ def test_nanoseconds_come_back_to_parquet(to, tmp_path):
     assert pq.read_table(tmp_path / "out") == table
 
 
-@pytest.mark.parametrize("name", ["stamp", "span", "stamps", "event"])
+@pytest.mark.parametrize(
+    "name", ["stamp", "span", "stamps", pytest.param("event", marks=needs_member_order)]
+)
 def test_late_nanoseconds_need_a_scan_and_are_not_cut(name, tmp_path):
     table = times_table([1000] * 4 + [1500]).select([name])
     source = sp.from_iterable(table.to_pylist())

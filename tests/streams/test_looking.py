@@ -11,6 +11,7 @@ import torch
 
 import shardpipe as sp
 from shardpipe.cli.main import main
+from support.skipping import needs_member_order
 
 PAGES = [
     {"id": n, "meta": {"url": f"u{n % 3}", "body": "w " * (n + 1), "ids": [1] * (9 - n), "x": n}}
@@ -107,6 +108,7 @@ def test_stages_take_dotted_names(pages):
     assert type(PAGES[2]["meta"]["x"]) is int
 
 
+@needs_member_order
 def test_a_misspelt_member_is_an_error_that_lists_the_others(pages):
     with pytest.raises(sp.SchemaError, match=r"no field 'meta.uri'.*'meta' are \['url'"):
         pages.dedup("meta.uri").count()

@@ -1,6 +1,12 @@
 import os
 
+import pyarrow as pa
 import pytest
+
+needs_member_order = pytest.mark.skipif(
+    pa.array([{"b": 0, "a": 0}]).type[0].name != "b",
+    reason="this pyarrow sorts the members of the structs that it infers",
+)
 
 
 def skip_unless_in_ci(reason):

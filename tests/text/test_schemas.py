@@ -17,6 +17,7 @@ from support.chat_templates import (
     tokenizer_for,
     user,
 )
+from support.skipping import needs_member_order
 from support.texts import arrow_pipe, run, target_runs
 
 pytestmark = pytest.mark.filterwarnings("error::shardpipe.errors.ShardpipeWarning")
@@ -145,6 +146,7 @@ def test_tool_calls_are_targets_however_a_file_spells_them(record):
     assert text.startswith(f"Tools: {json.dumps(TOOLS)}\n") and ": R\n" in text
 
 
+@needs_member_order
 def test_the_nulls_that_parquet_pads_with_are_left_out_but_a_written_null_stays(tmp_path):
     calls = call("tide", port="Oban"), call("timer", minutes=5)
     records = [

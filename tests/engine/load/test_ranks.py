@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed.checkpoint as dcp
 
 import shardpipe as sp
@@ -111,6 +112,7 @@ def test_an_error_on_one_rank_stops_the_other(ranks):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the names of threads in /proc")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch gives gloo's threads no names")
 def test_no_group_of_a_loader_outlives_the_job():
     script = Path(__file__).with_name("on_ending_ranks.py")
     done = subprocess.run(**torchrun(2, script), capture_output=True, text=True)

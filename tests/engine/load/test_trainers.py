@@ -70,6 +70,8 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize("name", [f"{x}: {case}" for x, cases in EXACT.items() for case in cases])
 def test_each_record_comes_once_in_a_new_order_and_a_resume_is_exact(ranks, name):
+    if name == "transformers: accumulating":
+        pytest.importorskip("transformers", minversion="5.27")  # older ones draw a warning
     runs = [rank[name] for rank in ranks]
     assert [len(run["whole"]) for run in runs] == [EPOCHS * STEPS] * 2
     epochs = [

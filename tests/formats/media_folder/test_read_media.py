@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import unicodedata
+import warnings
 from operator import itemgetter
 
 import pyarrow as pa
@@ -407,5 +408,7 @@ def test_the_command_appends_a_new_class_last(root):
     command = ["convert", str(write_files(root, TREE)), str(root.parent / "out"), "--to", "jsonl"]
     main(command)
     write_files(root, ["bird/1.jpg"])
-    main([*command, "--append", "--classes", "cat,dog,bird"])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the rows in .* stay as other stages made them")
+        main([*command, "--append", "--classes", "cat,dog,bird"])
     assert column(sp.open(root.parent / "out", scalars="python"), "label") == [0, 0, 1, 1, 2]

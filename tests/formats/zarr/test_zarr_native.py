@@ -79,6 +79,7 @@ def test_blocks_may_be_stored_in_any_order(tmp_path):
 
 
 def test_damage_is_refused_or_reads_as_in_numcodecs(tmp_path):
+    pytest.importorskip("numcodecs", minversion="0.13")  # its Blosc refuses other damage
     rng, path, unnoticed = np.random.default_rng(0), tmp_path / "c", 0
     for _ in range(60):
         items = random_items(rng, int(2 ** rng.uniform(8, 19)))

@@ -10,6 +10,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference, DPOTrainer
 
 import shardpipe as sp
 from support.chat_templates import TOOLS, assistant, call, source_of, user
+from support.skipping import needs_member_order
 from support.texts import GPT2, SMOL, ours, run, some_texts
 
 TEXTS = [text.replace("<|endoftext|>", "") for text in some_texts(30)]
@@ -68,6 +69,7 @@ EOS = {GPT2: {"eos_token": "<|endoftext|>"}, SMOL: {}}
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "gemma4_v10"])
+@needs_member_order
 def test_tools_and_prompts_that_open_a_thought_give_the_ids_of_trl(template):
     theirs = PreTrainedTokenizerFast.from_pretrained(SMOL, chat_template=source_of(template))
     calling = assistant("", tool_calls=[call("tide", port="Oban")])

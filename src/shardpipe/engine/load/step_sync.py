@@ -25,6 +25,8 @@ _TOLERATED_TAIL = 0.05
 _own_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """By the job's group, and no longer than it lives. A group that outlives `destroy_process_group`
 keeps its threads, and one of those aborts the process if it frees a tensor as Python exits."""
+_latest_sent: list[Any] = []
+"""To free a tensor, gloo's thread needs the GIL, which torch 2.6 holds as it ends that thread."""
 
 
 def can_sync() -> bool:
@@ -145,7 +147,8 @@ class StepSync:
         )
         rows[torch.distributed.get_rank(self._group), : len(data)] = np.frombuffer(data, np.uint8)
         started = time.perf_counter()
-        torch.distributed.all_reduce(torch.from_numpy(rows.view(np.int64)), group=self._group)
+        _latest_sent[:] = [tensor := torch.from_numpy(rows.view(np.int64))]
+        torch.distributed.all_reduce(tensor, group=self._group)
         self.waited += time.perf_counter() - started
         return rows
 
