@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import json
 import operator
 import os
@@ -94,6 +95,7 @@ def private_bytes(pid: int | str = "self") -> int:
 @contextlib.contextmanager
 def timed(passes: int = 1) -> Iterator[None]:
     """Measure a pass's wall time and CPU time, and the private memory held before and after."""
+    gc.collect()  # or the imports' objects are swept during some contender's turn
     base, cpu, start = private_bytes(), sum(os.times()[:4]), time.monotonic()
     yield
     stop, cpu = time.monotonic(), sum(os.times()[:4]) - cpu

@@ -1,6 +1,5 @@
 """Three trivial stages over small dicts: what the framework itself costs a record."""
 
-import gc
 
 from harness import Case, Contender, main, timed
 
@@ -22,7 +21,6 @@ def records(rows):
 
 
 def consume(make):
-    gc.collect()  # or the imports' objects are swept during some contender's turn
     with timed():
         total = sum(record["x"] for record in make())
     return str(total)
