@@ -1,6 +1,5 @@
 """Three trivial stages over small dicts: what the framework itself costs a record."""
 
-
 from harness import Case, Contender, main, timed
 
 
