@@ -115,7 +115,7 @@ def test_a_wait_at_the_start_alone_blames_no_stage(start, waited, is_the_loop):
 
 @pytest.mark.parametrize("lanes", [None, 3])
 def test_the_start_ends_once_each_lane_has_given_an_item(monkeypatch, lanes):
-    monkeypatch.setattr(epoch_iterator, "bottleneck", lambda *arguments: arguments[-1])
+    monkeypatch.setattr(epoch_iterator, "bottleneck", lambda *arguments: arguments[3])
     items = iter(loader := sp.Loader(numbers().map(slow).shard(lanes=lanes), workers=0))
     for _ in range(lanes or 1):
         next(items)
