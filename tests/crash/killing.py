@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import multiprocessing
 import os
 import random
@@ -44,7 +45,8 @@ def run(command, stop=None, after=None):
     start = time.monotonic()
     child.join(after)
     if child.exitcode is None:
-        os.kill(child.pid, stop)
+        with contextlib.suppress(ProcessLookupError):  # it may have ended just now
+            os.kill(child.pid, stop)
         child.join(60)
     return child.exitcode, time.monotonic() - start
 
