@@ -177,12 +177,12 @@ class ZarrReader(Reader):
         return self.rows // self.chunk_size if self._drop_last else -(-self.rows // self.chunk_size)
 
     def take(self, indices: Indices) -> Columns | list[Any]:
+        arrays = self._needed_arrays.items()
         if not self._chunks:
-            return {name: _rows_of(array, indices) for name, array in self._needed_arrays.items()}
+            return {name: _rows_of(array, indices) for name, array in arrays}
         numbers = indices.tolist()
         records: list[dict[str, Column]] = [{} for _ in numbers]
-        for name in self.needed_fields:
-            array = self.row_arrays[name]
+        for name, array in arrays:
             for record, rows in zip(records, self._chunks_of(array, numbers), strict=True):
                 record[name] = array.cells.to_column(rows)
         return records

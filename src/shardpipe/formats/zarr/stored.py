@@ -205,8 +205,7 @@ class StoredArray:
         if not self._may_be_native:
             return [None] * len(numbers)
         size, rows = self.slab_rows, self.shape[0]
-        shape, dtype = (size, *self.cells.shape), self.cells.dtype
-        slabs: list[Any] = [recycled_array(shape, dtype) for _ in numbers]
+        slabs: list[Any] = [self._empty(size) for _ in numbers]
         for at, is_read in enumerate(self._decode_natively(numbers, slabs, threads)):
             if not is_read:
                 slabs[at] = None
