@@ -59,8 +59,9 @@ def token_frames():
 
 def zip_files():
     for array in (np.arange(10, dtype="u1"), np.ones((5, 2), "f4"), np.ones((2, 1, 3), "i8")):
-        np.savez(file := io.BytesIO(), w=array[:1], x=array)
-        yield file.getvalue()
+        for save in (np.savez, np.savez_compressed):
+            save(file := io.BytesIO(), w=array[:1], x=array)
+            yield file.getvalue()
     torch.save({"x": torch.ones(2)}, file := io.BytesIO())
     yield file.getvalue()
 

@@ -1,4 +1,4 @@
-//! The leading rows of an array in an `.npz` file that is exactly as `numpy.savez` writes it.
+//! The leading rows of an array in an `.npz` file that is exactly as NumPy writes it.
 //!
 //! Anything else, damage and a failing disk included, gives `None`: the general reader then reads
 //! the file or says what is wrong with it.
@@ -8,7 +8,9 @@ use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::zip::{self, number, require};
+use flate2::read::DeflateDecoder;
+
+use crate::zip::{self, Member, number, require};
 
 const PAGE: usize = 4096;
 
@@ -27,26 +29,36 @@ pub fn leading_rows(path: &Path, member: &str, most: usize, most_bytes: usize) -
     let page = &mut page[..PAGE.min(size)];
     let tail_start = size - page.len();
     file.read_exact_at(page, tail_start as u64).ok()?;
-    let (offset, member_size) = find_member(page, tail_start, member)?;
+    let member = find_member(page, tail_start, member)?;
 
-    let head = page.get_mut(..PAGE.min(size.checked_sub(offset)?))?;
-    file.read_exact_at(head, offset as u64).ok()?;
-    let content = zip::content_start(head)?;
-    require(offset + content + member_size <= size)?;
-    let array = head.get(content..)?.strip_prefix(b"\x93NUMPY\x01\x00")?;
-    let header = array.get(2..2 + number::<2>(array, 0)?)?;
-    let (dtype, item_size, mut shape) = parse_header(str::from_utf8(header).ok()?)?;
+    let mut header = [0; zip::LOCAL_HEADER];
+    file.read_exact_at(&mut header, member.offset as u64).ok()?;
+    let start = member.offset + zip::content_start(&header)?;
+    require(start + member.stored_size <= size)?;
+    file.seek(SeekFrom::Start(start as u64)).ok()?;
+    let stored = file.take(member.stored_size as u64);
+    if member.is_deflated {
+        read_rows(DeflateDecoder::new(stored), member.size, most, most_bytes)
+    } else {
+        read_rows(stored, member.size, most, most_bytes)
+    }
+}
+
+fn read_rows(mut array: impl Read, size: usize, most: usize, most_bytes: usize) -> Option<Rows> {
+    let mut start = [0; 10];
+    array.read_exact(&mut start).ok()?;
+    let mut header = vec![0; number::<2>(start.strip_prefix(b"\x93NUMPY\x01\x00")?, 0)?];
+    require(header.len() < PAGE)?;
+    array.read_exact(&mut header).ok()?;
+    let (dtype, item_size, mut shape) = parse_header(str::from_utf8(&header).ok()?)?;
 
     let bytes_of = |shape: &[usize]| shape.iter().try_fold(item_size, |n, &m| n.checked_mul(m));
-    let header_size = 10 + header.len();
-    require(bytes_of(&shape)? == member_size.checked_sub(header_size)?)?;
+    require(bytes_of(&shape)? == size.checked_sub(start.len() + header.len())?)?;
     shape[0] = shape[0].min(most);
     let length = bytes_of(&shape).filter(|length| (1..=most_bytes).contains(length))?;
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(length).ok()?;
-    let start = offset + content + header_size;
-    file.seek(SeekFrom::Start(start as u64)).ok()?;
-    require(file.take(length as u64).read_to_end(&mut bytes).ok()? == length)?;
+    require(array.take(length as u64).read_to_end(&mut bytes).ok()? == length)?;
     let dtype = dtype.to_owned();
     Some(Rows {
         dtype,
@@ -55,12 +67,11 @@ pub fn leading_rows(path: &Path, member: &str, most: usize, most_bytes: usize) -
     })
 }
 
-/// The offset and size of a member, if `tail` holds the whole directory.
-fn find_member(tail: &[u8], tail_start: usize, member: &str) -> Option<(usize, usize)> {
-    let (members, name) = (zip::members(tail, tail_start)?, member.as_bytes());
+/// `tail` must hold the whole directory.
+fn find_member<'file>(tail: &'file [u8], tail_start: usize, name: &str) -> Option<Member<'file>> {
+    let (members, name) = (zip::members(tail, tail_start)?, name.as_bytes());
     require(members.iter().all(|each| each.name != name))?;
-    let found = (members.iter()).rfind(|each| each.name.strip_suffix(b".npy") == Some(name))?;
-    Some((found.offset, found.size))
+    (members.into_iter()).rfind(|each| each.name.strip_suffix(b".npy") == Some(name))
 }
 
 /// The dtype, its size and the shape of a little-endian array of real numbers in C order.

@@ -1,12 +1,16 @@
-//! The directory of a plain zip file: under 4 GB, with no comment, and nothing compressed.
+//! The directory of a plain zip file: under 4 GB, with no comment, and stored or deflated members.
 //!
 //! Anything else gives `None`: a general reader then reads the file or says what is wrong with it.
 
 const END_RECORD: usize = 22;
 const DIRECTORY_ENTRY: usize = 46;
-const LOCAL_HEADER: usize = 30;
+pub const LOCAL_HEADER: usize = 30;
 const LAST_VERSION: u8 = 63;
 const HARMLESS_FLAGS: usize = 0x0808; // a name in UTF-8, and sizes repeated after the content
+const STORED: usize = 0;
+const DEFLATED: usize = 8;
+/// Deflate cannot shrink data further.
+const BEST_RATIO: usize = 1032;
 /// torch writes this record and its locator into files of any size.
 const ZIP64_END_RECORD: usize = 56;
 
@@ -16,6 +20,8 @@ pub struct Member<'file> {
     /// Where its local header is.
     pub offset: usize,
     pub size: usize,
+    pub stored_size: usize,
+    pub is_deflated: bool,
 }
 
 /// All members, if `tail`, the file from `tail_start` on, holds the whole directory.
@@ -46,15 +52,22 @@ pub fn members(tail: &[u8], tail_start: usize) -> Option<Vec<Member<'_>>> {
 
 fn parse_entry(entry: &[u8]) -> Option<Member<'_>> {
     let (name, size) = (&entry[DIRECTORY_ENTRY..], number::<4>(entry, 24)?);
-    let (flags_and_method, extra_and_comment) = (number::<4>(entry, 8)?, number::<4>(entry, 30)?);
+    let (flags, extra_and_comment) = (number::<2>(entry, 8)?, number::<4>(entry, 30)?);
+    let (method, stored_size) = (number::<2>(entry, 10)?, number::<4>(entry, 20)?);
     require(entry.starts_with(b"PK\x01\x02") && entry[6] <= LAST_VERSION && name.is_ascii())?;
-    require(flags_and_method & !HARMLESS_FLAGS == 0 && extra_and_comment == 0)?;
-    require(size == number::<4>(entry, 20)?)?;
+    require(flags & !HARMLESS_FLAGS == 0 && extra_and_comment == 0)?;
+    require(match method {
+        STORED => size == stored_size,
+        DEFLATED => size.div_ceil(BEST_RATIO) <= stored_size,
+        _ => false,
+    })?;
     Some(Member {
         name,
         crc: number::<4>(entry, 16)? as u32,
         offset: number::<4>(entry, 42)?,
         size,
+        stored_size,
+        is_deflated: method == DEFLATED,
     })
 }
 
@@ -64,9 +77,10 @@ pub fn content_start(header: &[u8]) -> Option<usize> {
     Some(LOCAL_HEADER + number::<2>(header, 26)? + number::<2>(header, 28)?)
 }
 
-/// The content of each member of a whole file, and the CRC that it should have.
+/// The content of each member of a whole file, and the CRC that it should have, if all are stored.
 pub fn contents(file: &[u8]) -> Option<Vec<(&[u8], u32)>> {
     let content = |member: Member| {
+        require(!member.is_deflated)?;
         let header = file.get(member.offset..)?;
         let content = header.get(content_start(header)?..)?.get(..member.size)?;
         Some((content, member.crc))

@@ -3,6 +3,7 @@ import io
 import struct
 import tracemalloc
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -149,6 +150,22 @@ def test_the_native_path_reads_only_what_the_general_one_reads_alike(tmp_path, m
         (path := tmp_path / f"{number}.npz").write_bytes(data)
         if (found := read_usual(path, "a", 3)) is not None:
             np.testing.assert_array_equal(found, sp.load_npz_rows(path, "a", 3), strict=True)
+            accepted += 1
+    assert accepted > 100
+
+
+def test_the_native_path_inflates_damaged_rows_only_as_zlib_does(tmp_path):
+    """`zipfile` inflates past the rows, and so may see damage that does not touch them."""
+    array = np.arange(24, dtype="f4").reshape(6, 4)
+    np.savez_compressed(path := tmp_path / "x.npz", a=array)
+    np.testing.assert_array_equal(npz._read_usual(path, "a", 3), array[:3], strict=True)
+    accepted, wanted = 0, len(npy_bytes(array[:3]))
+    for number, data in enumerate(mutations(path.read_bytes(), np.random.default_rng(1), 1500)):
+        (path := tmp_path / f"{number}.npz").write_bytes(data)
+        if (found := npz._read_usual(path, "a", 3)) is not None:
+            start = 30 + sum(struct.unpack_from("<HH", data, 26))
+            inflated = zlib.decompressobj(-15).decompress(data[start:], wanted)
+            assert inflated[-found.nbytes :] == found.tobytes()
             accepted += 1
     assert accepted > 100
 

@@ -60,7 +60,7 @@ def load_npz_rows(
 
 
 def _read_usual(path: str | os.PathLike[str], member: str, limit: int) -> NDArray[Any] | None:
-    """A sound file of `np.savez`, in one native call. `zipfile` takes longer than the rows do."""
+    """A sound file of NumPy's, in one native call. `zipfile` is slower to open and inflate it."""
     if not member.isascii() or sys.byteorder != "little":
         return None
     if found := _native.npz_leading_rows(os.fspath(path), member, limit, limits.DECODED_BYTES):
