@@ -71,7 +71,7 @@ class EpochIterator(ABC):
         with self._open:
             self._open.callback(self._stop_clock)
             items = self._looking_back() if self.looks_back else self._items()
-            with contextlib.closing(items):
+            with _closing(items):
                 # A lane starts to run only when its first item is wanted.
                 yield from itertools.islice(items, self._steps_in_a_round())
                 self._first_round = Start(time.perf_counter() - self._started_at, self._waited())
@@ -108,7 +108,7 @@ class EpochIterator(ABC):
         self._stopped_at = clock()
 
     def _looking_back(self) -> Generator[Any, None, None]:
-        with contextlib.closing(self._items()) as items:
+        with _closing(self._items()) as items:
             while True:
                 before = self.position()
                 if (item := next(items, NOTHING)) is NOTHING:
@@ -120,7 +120,7 @@ class EpochIterator(ABC):
         return self._before_latest or self.position()
 
     @abstractmethod
-    def _items(self) -> Generator[Any, None, None]: ...
+    def _items(self) -> Iterator[Any]: ...
 
     @abstractmethod
     def position(self) -> Position:
@@ -201,6 +201,12 @@ class EpochIterator(ABC):
     def _warn_of_losses(self, *, is_final: bool) -> None:
         for message in self._report.losses(self._warned_of, is_final=is_final):
             warn(message)
+
+
+def _closing(items: Iterator[Any]) -> contextlib.AbstractContextManager[Iterator[Any]]:
+    return (
+        contextlib.closing(items) if isinstance(items, Generator) else contextlib.nullcontext(items)
+    )
 
 
 def _as_handed_on(count: Count) -> Count:

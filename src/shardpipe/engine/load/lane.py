@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardpipe.data.block import EMPTY, Block
@@ -16,6 +16,7 @@ from shardpipe.engine.load.position import ENDED, RUNNING, LanePosition
 from shardpipe.engine.load.resizing import state_after_earlier_items
 from shardpipe.engine.protocols.bookmark import Bookmarks, bookmarks_of
 from shardpipe.engine.protocols.node import Context, Node, Step, Steps
+from shardpipe.engine.protocols.restart import restart_of
 from shardpipe.engine.workers.nesting import reading_inside_engine
 
 NOTHING: Any = object()
@@ -80,18 +81,24 @@ class Lane:
         if self._latest and phase == RUNNING:
             bookmarks, size = self._latest
             bookmark = bookmarks and bookmarks(size - left, 0)
+        if (restart := restart_of(self._after)) and self._size - left > restart.first:
+            taken = self._size - left - restart.first
+            return LanePosition(restart.state, taken, phase, bookmark=bookmark)
         if not left:
             return LanePosition(self._after, 0, phase, bookmark=bookmark)
         if (state := self._graph.state_before(self._after, left)) is not None:
             return LanePosition(state, 0, phase)
         return LanePosition(self._before, self._size - left, phase, bookmark=bookmark)
 
-    def items(self, account: Callable[[Counts], None]) -> Generator[Any, None, None]:
-        """All that are left."""
+    def items(self, account: Callable[[Counts], None]) -> Iterator[Any]:
+        """All that are left. No Python code runs for an item."""
+        return itertools.chain.from_iterable(self._blocks(account))
+
+    def _blocks(self, account: Callable[[Counts], None]) -> Iterator[Iterator[Any]]:
         self._skip_to(0)
         account(self.take_counts())
         while True:
-            yield from self._rest
+            yield self._rest
             if not self._load():
                 return
             account(self.take_counts())

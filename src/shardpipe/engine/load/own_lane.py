@@ -29,7 +29,7 @@ class OwnLane(EpochIterator):
         )
         self._lengths = lane_lengths(graph, start) if is_evened else None
 
-    def _items(self) -> Generator[Any, None, None]:
+    def _items(self) -> Iterator[Any]:
         items = self._lane.items(self._account)
         if (sync := self.settings.sync) is None:
             return items if self._lengths is None else self._as_many_as_all(items, self._lengths)

@@ -12,6 +12,7 @@ from shardpipe.data.counts import Count, Counts
 from shardpipe.engine.nodes.bookmarking import HeldBookmarks
 from shardpipe.engine.protocols.bookmark import Bookmarks, bookmarks_of
 from shardpipe.engine.protocols.node import ENDLESS, Context, Node, State
+from shardpipe.engine.protocols.restart import Restart, restart_of
 
 
 class _Sliceable(Protocol):
@@ -78,6 +79,8 @@ class InputBuffer(Generic[Rows]):
             self._held.append((self._latest, block))
         self._latest = state
         self.rows += len(block)
+        if self.rows <= 0:  # a restart's block may have become shorter, under `allow_changes`
+            self.use(0)
         self._counts.extend(counts)
 
     def blocks(self, rows: int) -> list[Rows]:
@@ -107,6 +110,18 @@ class InputBuffer(Generic[Rows]):
                 parts.append((inner, start, len(block)))
             start = 0
         return HeldBookmarks(parts) if parts else None
+
+    def restart(self) -> Restart | None:
+        """The input's last state that gives records of the newest block, if it spares any work.
+
+        Its `first` counts from the first unused record, and is below 0 if it gives used ones.
+        """
+        inner = restart_of(self._latest)
+        if self.ended or (inner is None and len(self._held) < 2):
+            return None
+        before, block = self._held[-1]
+        state, first = inner or (before, 0)
+        return Restart(state, self.rows - len(block) + first)
 
     def use(self, rows: int) -> None:
         self._state = None

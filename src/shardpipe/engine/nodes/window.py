@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypedDict
 
 from shardpipe.data.block import EMPTY, Block
-from shardpipe.data.columns import offsets_of
+from shardpipe.data.columns import Indices
 from shardpipe.data.counts import Count
 from shardpipe.engine.nodes.bookmarking import WindowBookmarks
 from shardpipe.engine.nodes.grouping.steps import GroupingPass
@@ -22,15 +23,18 @@ from shardpipe.engine.nodes.input_buffer import (
 from shardpipe.engine.protocols.bookmark import Bookmarked
 from shardpipe.engine.protocols.consumer import Consumer
 from shardpipe.engine.protocols.node import ENDLESS, Context, Node, State, Step, Steps
+from shardpipe.engine.protocols.restart import Restart, Restartable
 from shardpipe.engine.protocols.stage import BatchingStage, GroupingStage, StageContext, WindowStage
 
 
-class _Skipping(TypedDict, total=False):
+class _Midway(TypedDict, total=False):
     skip: int
     """After a bookmark, how many records of the coming output were delivered before."""
+    sizes: list[int]
+    """After a restart, those of the blocks into which the coming output is cut."""
 
 
-class WindowState(_Skipping):
+class WindowState(_Midway):
     feed: BufferState | None
     memo: Any
     """What the stage noted at the end of the window before."""
@@ -58,7 +62,13 @@ def due_windows(
 
 
 def drain_window(
-    label: str, stage: WindowStage, blocks: Sequence[Block], memo: Any, last: bool, epoch: int
+    label: str,
+    stage: WindowStage,
+    blocks: Sequence[Block],
+    memo: Any,
+    last: bool,
+    epoch: int,
+    sizes: Sequence[int] = (),
 ) -> DrainedWindow:
     context, window = StageContext(label, stage.kind, epoch), Block.concat(blocks)
     with context.error_context(window.origins):
@@ -69,9 +79,12 @@ def drain_window(
     context.count.unsent = len(output)
     # As many blocks go out as came in, so that later stages still run in parallel.
     size = stage.block_rows or max(1, -(-len(output) // len(blocks)))
+    starts = itertools.accumulate(sizes[:-1]) if sizes else range(size, len(output), size)
     outputs = []
-    for start in range(0, max(len(output), 1), size):
-        block = output.slice(start, min(start + size, len(output)))
+    for start, stop in itertools.pairwise(
+        [0, *(x for x in starts if x < len(output)), len(output)]
+    ):
+        block = output.slice(start, stop)
         context.count.unsent -= len(block)
         outputs.append((block, context.flush()))
     return DrainedWindow(outputs, used, memo)
@@ -102,33 +115,34 @@ class WindowNode(Node):
 
     def _windows(self, context: Context, state: State) -> Steps:
         start: WindowState = state or {"feed": None, "memo": None, "blocks": 0}
-        memo, given, skip = start["memo"], start["blocks"], start.get("skip", 0)
         below = self.input_context(context)
         buffer = BlockBuffer(self.stage_label, self.upstream, below, start["feed"])
         with contextlib.closing(buffer):
-            for is_due in due_windows(buffer, self.stage, is_filled=given > 0):
+            for is_due in due_windows(buffer, self.stage, is_filled=start["blocks"] > 0):
                 if is_due:
-                    memo, skip = yield from self._drain(buffer, memo, given, skip, context.epoch)
-                    given = 0
+                    start = yield from self._drain(buffer, start, context.epoch)
                 else:
-                    yield Step(EMPTY, _state(buffer, memo, skip), buffer.counts())
+                    yield Step(EMPTY, {**start, "feed": buffer.state()}, buffer.counts())
 
     def _drain(
-        self, buffer: InputBuffer[Block], memo: Any, given: int, skip: int, epoch: int
-    ) -> Generator[Step, None, tuple[Any, int]]:
-        """Yield the steps of one window after the `given` ones. Returns the next memo and skip."""
-        blocks, before = buffer.blocks(buffer.rows), _state(buffer, memo, skip)
-        if inner := buffer.bookmarks():
-            blocks = [Block.concat(blocks), *[EMPTY] * (len(blocks) - 1)]  # joined once for both
+        self, buffer: InputBuffer[Block], start: WindowState, epoch: int
+    ) -> Generator[Step, None, WindowState]:
+        """Yield those steps of one window that follow `start`. Returns the state after it."""
+        given, skip, stage = start["blocks"], start.get("skip", 0), self.stage
+        blocks, before = buffer.blocks(buffer.rows), {**start, "feed": buffer.state()}
+        blocks = [Block.concat(blocks), *[EMPTY] * (len(blocks) - 1)]  # joined once for all uses
+        sizes = start.get("sizes", ())
         outputs, used, memo = drain_window(
-            self.stage_label, self.stage, blocks, memo, buffer.ended, epoch
+            self.stage_label, stage, blocks, start["memo"], buffer.ended, epoch, sizes
         )
-        edges = offsets_of([len(block) for block, _ in outputs]).tolist()
-        bookmarks = None
-        if inner and edges[-1]:
-            starts = self.stage.starts(blocks[0], before["memo"], edges[-1])
-            memos = before["memo"], memo
+        edges = [0, *itertools.accumulate(len(block) for block, _ in outputs)]
+        bookmarks, restarts = None, {}
+        if edges[-1] and (inner := buffer.bookmarks()):
+            starts = stage.starts(blocks[0], start["memo"], edges[-1])
+            memos = start["memo"], memo
             bookmarks = WindowBookmarks(inner, memos, used, edges[-1], starts, buffer.ended)
+        elif edges[-1] and not skip and (newest := buffer.restart()):
+            restarts = _restarts(newest, stage.starts(blocks[0], start["memo"], edges[-1]), edges)
         del blocks
         buffer.use(used)
         counts, after = buffer.counts(), _state(buffer, memo, max(skip - edges[-1], 0))
@@ -137,9 +151,11 @@ class WindowNode(Node):
             first = min(max(edges[number - 1], skip), edges[number])
             if bookmarks:
                 state = Bookmarked(state, replace(bookmarks, first=first))
+            elif number in restarts:
+                state = Restartable(state, restarts[number])
             block = block.slice(first - edges[number - 1], len(block))
             yield Step(block, state, (*counts, count) if number == 1 else (count,))
-        return memo, after.get("skip", 0)
+        return after
 
     @property
     def can_seek(self) -> bool:
@@ -178,3 +194,22 @@ class WindowNode(Node):
 def _state(buffer: InputBuffer[Block], memo: Any, skip: int) -> WindowState:
     state: WindowState = {"feed": buffer.state(), "memo": memo, "blocks": 0}
     return {**state, "skip": skip} if skip else state
+
+
+def _restarts(
+    newest: Restart, starts: tuple[Indices, Indices] | None, edges: list[int]
+) -> dict[int, Restart]:
+    """By the number of the step, for those with an output that needs only the newest input."""
+    if starts is None:
+        return {}
+    records, begun = starts
+    earliest, restarts = int(records.searchsorted(newest.first)), {}
+    for number, (start, stop) in enumerate(itertools.pairwise(edges), 1):
+        if (first := max(start, earliest)) < stop:
+            used = int(records[first]) - newest.first
+            feed: BufferState = {"input": newest.state, "held": 0, "used": used, "ended": False}
+            state: WindowState = {"feed": feed, "memo": int(begun[first]) or None, "blocks": 0}
+            if later := edges[number + 1 :]:
+                state["sizes"] = [b - a for a, b in itertools.pairwise([first, stop, *later])]
+            restarts[number] = Restart(state, first - start)
+    return restarts

@@ -91,7 +91,8 @@ def _window_steps(node: WindowNode, context: Context, state: State) -> Steps:
         if given := state["blocks"]:  # as `drain_window` cuts its output
             batches = stage.length(buffer.rows) if buffer.ended else buffer.rows // stage.size
             per_block = -(-batches // len(buffer.blocks(buffer.rows)))
-            buffer.use(min(given * per_block * stage.size, buffer.rows))
+            passed = sum(state["sizes"][:given]) if "sizes" in state else given * per_block
+            buffer.use(min(passed * stage.size, buffer.rows))
         yield step(EMPTY)
         for _ in due_windows(buffer, stage, is_filled=given > 0):
             while buffer.rows >= (1 if buffer.ended else stage.size):
