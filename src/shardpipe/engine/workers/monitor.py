@@ -5,6 +5,9 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
+
+Answer = TypeVar("Answer")
 
 
 class Monitor:
@@ -29,9 +32,9 @@ class Monitor:
         finally:
             self._lock.release()
 
-    def wait_for(self, is_ready: Callable[[], object], deadline: float | None = None) -> None:
-        """Other threads call `is_ready` too, with the lock held."""
-        while not is_ready() and (deadline is None or time.monotonic() < deadline):
+    def wait_for(self, is_ready: Callable[[], Answer], deadline: float | None = None) -> Answer:
+        """The last answer of `is_ready`. Other threads call that too, with the lock held."""
+        while not (answer := is_ready()) and (deadline is None or time.monotonic() < deadline):
             self._wake_one()
             bell = threading.Condition(self._lock)
             try:
@@ -41,6 +44,7 @@ class Monitor:
             finally:
                 self._waiters.pop(bell, None)
                 self.sleepers.discard(threading.get_ident())
+        return answer
 
     def _wake_one(self) -> None:
         for bell, is_ready in list(self._waiters.items()):

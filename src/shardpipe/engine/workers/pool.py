@@ -25,6 +25,7 @@ _SHUTDOWN_SECONDS = 10
 _KEPT_JOBS = 256
 _DETACHED_AHEAD = 2
 _END: Any = object()
+_IS_AWAITED = operator.attrgetter("is_awaited")
 
 
 class _Cancelled(BaseException):
@@ -165,6 +166,7 @@ class Pool:
                         return _raise_error_of(queue.fetcher)
                     if (first := queue.tasks[0]).results:
                         result, size = first.results.popleft()
+                        first.full_results -= size > 0
                         self._schedule.hold(queue, -size)
                         return result
                     self._schedule.hold(queue, -queue.tasks.popleft().input_bytes)
@@ -203,6 +205,7 @@ class Pool:
                     queue.empty_tasks += fetched.is_empty
                 else:
                     task.results.append((result, size))
+                    task.full_results += size > 0
                     task.output_bytes += size
                     queue.latest_result_bytes = size
                     queue.largest_output = max(queue.largest_output, task.output_bytes)
@@ -248,15 +251,15 @@ class Pool:
             torch.set_grad_enabled(False)
         while True:
             with self._monitor:
-                self._monitor.wait_for(lambda: team is not self._threads or self._any_turn())
-                if team is not self._threads:
+                task = self._monitor.wait_for(lambda: team is not self._threads or self._any_turn())
+                if not isinstance(task, Task):
                     return
-                task = self._claim(self._any_turn())
+                self._claim(task)
             self._advance(task)
             del task
 
     def _any_turn(self) -> Task | None:
-        awaited_first = sorted(self._schedule.roots, key=lambda root: not root.is_awaited)
+        awaited_first = sorted(self._schedule.roots, key=_IS_AWAITED, reverse=True)
         return self._schedule.next_turn(awaited_first)
 
 

@@ -27,6 +27,8 @@ class Task:
     is_empty: bool = False
     """It carries no records, like the steps of a window that is still filling."""
     results: deque[tuple[Any, int]] = field(default_factory=deque)
+    full_results: int = 0
+    """How many of those carry records."""
     output_bytes: int = 0
     reserved_bytes: int = 0
     """What its running turn is expected to give."""
@@ -158,7 +160,8 @@ class Schedule:
                 return found
         if may_fetch:
             return queue.fetcher
-        return self.next_turn(queue.fetcher.children, is_waiting=is_waiting)
+        children = queue.fetcher.children
+        return self.next_turn(children, is_waiting=is_waiting) if children else None
 
     def _may_fetch(self, queue: Queue, is_urgent: bool, is_waiting: bool) -> bool:
         if not queue.fetcher.is_paused:
@@ -187,10 +190,7 @@ class Schedule:
             return task.is_empty or self._may_start(queue, position, is_urgent)
         if queue.most_results is not None:
             most = max(queue.most_results // self.lanes, 1)
-            is_full = len(task.results) >= most and (
-                len(task.results) >= _MOST_EMPTY_RESULTS
-                or sum(size > 0 for _, size in task.results) >= most
-            )
+            is_full = task.full_results >= most or len(task.results) >= _MOST_EMPTY_RESULTS
             return not is_full and self._has_room(queue, is_urgent=False)
         # A task lets go of its input only in the turn after its last result.
         is_ahead = self.lanes > 1 and len(task.results) > 1
