@@ -117,6 +117,10 @@ class Ragged:
         values = joined_spans([self.values], np.zeros_like(starts), starts, stops)
         return Ragged(values, offsets_of(stops - starts))
 
+    def recut(self, edges: Indices) -> Ragged:
+        """The values from each edge to the next, as rows. Edges must go up."""
+        return Ragged(self.values[edges[0] : edges[-1]], edges - edges[0])
+
     def table_maker(self) -> Callable[[int, int], NDArray[np.int64]]:
         """For rows of one length: what makes those from a start to a stop a new int64 table."""
         (arrays, which, starts), width = self._places, int(self.offsets[1])
@@ -175,6 +179,23 @@ class Spliced(Ragged):
         # A few rows must not keep all the arrays alive.
         make = Spliced if len(indices) == len(self) else self._copied
         return make(self._held.of(indices), offsets_of(self.lengths[indices]))
+
+    def recut(self, edges: Indices) -> Ragged:
+        """Only a row that lies across a seam, where the values go on elsewhere, is copied."""
+        (arrays, which, starts), offsets = self._held, self.offsets
+        shifts = starts - offsets[:-1]
+        seams = offsets[1:-1][(which[1:] != which[:-1]) | (shifts[1:] != shifts[:-1])]
+        if "joined" in vars(self) or 4 * len(seams) >= len(edges) - 1:
+            return super().recut(edges)
+        firsts = offsets.searchsorted(edges[:-1], "right") - 1
+        which, starts = which[firsts], edges[:-1] + shifts[firsts]
+        is_across = seams.searchsorted(edges[:-1], "right") < seams.searchsorted(edges[1:])
+        for row in np.flatnonzero(is_across).tolist():
+            parts = self.slice(firsts[row], int(offsets.searchsorted(edges[row + 1])))
+            start, stop = edges[row : row + 2] - offsets[firsts[row]]
+            which[row], starts[row], arrays = len(arrays), 0, (*arrays, parts.values[start:stop])
+        used, which = np.unique(which, return_inverse=True)
+        return Spliced(RowPlaces(tuple(arrays[x] for x in used), which, starts), edges - edges[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ragged, (self.values, self.offsets)

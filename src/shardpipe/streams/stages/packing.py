@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.data.block import Block
-from shardpipe.data.columns import Columns, Indices, Ragged, offsets_of
+from shardpipe.data.columns import Columns, Indices, offsets_of
 from shardpipe.data.runs import rows_under
 from shardpipe.engine.protocols.stage import Drained, StageContext, WindowStage
 from shardpipe.streams.stages.splitting import refuse_mixed_splits
@@ -37,19 +37,15 @@ class Pack(WindowStage):
         start, total = memo or 0, int(documents[-1])
         stop = total if last and not self.drop_last else total - (total - start) % self.size
         firsts = np.arange(start, stop, self.size)
-        offsets = np.append(firsts, stop) - start
-        packed = {
-            name: Ragged(tokens[name].values[start:stop], offsets)
-            for name in (IDS, LABELS)
-            if name in tokens
-        }
+        edges = np.append(firsts, stop)
+        packed = {name: tokens[name].recut(edges) for name in (IDS, LABELS) if name in tokens}
         parents = np.searchsorted(documents, firsts, "right") - 1
         origins = window.origins.items(parents, (firsts - documents[parents]) // self.size)
-        members, shares = rows_under(documents, firsts, offsets[1:] + start)
+        members, shares = rows_under(documents, firsts, edges[1:])
         columns: Columns = {**packed}
         rows = Block(columns, origins.made_from(window.origins.take(members).grouped(shares)))
         if LABELS in packed:
-            is_useful = has_target(packed[LABELS].values, offsets)
+            is_useful = has_target(packed[LABELS].values, packed[LABELS].offsets)
             rows = context.keep(rows, is_useful, "no_target", bad=False)
         if last:
             unread = np.flatnonzero((documents[:-1] >= stop) & (tokens[IDS].lengths > 0))
