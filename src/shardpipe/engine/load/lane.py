@@ -8,12 +8,14 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from shardpipe.data.block import EMPTY, Block
 from shardpipe.data.counts import Count, Counts
 from shardpipe.engine.load.position import ENDED, RUNNING, LanePosition
 from shardpipe.engine.load.resizing import state_after_earlier_items
+from shardpipe.engine.nodes.mix.state import with_ends_of
 from shardpipe.engine.protocols.bookmark import Bookmarks, bookmarks_of
 from shardpipe.engine.protocols.node import Context, Node, Step, Steps
 from shardpipe.engine.protocols.restart import restart_of
@@ -61,6 +63,7 @@ class Lane:
         self._before = self._after = start.state
         self._size, self._loaded = 0, -start.taken
         self._rest: Iterator[Any] = iter(())
+        self._has_ended = False
         self._counts: Counts = ()
         self._times: dict[str, Count] = {}
         """What each stage spent on steps that another pass or rank counts."""
@@ -81,6 +84,8 @@ class Lane:
         if self._latest and phase == RUNNING:
             bookmarks, size = self._latest
             bookmark = bookmarks and bookmarks(size - left, 0)
+            if bookmark and self._has_ended:
+                bookmark = bookmark.nested(partial(with_ends_of, self._after))
         if (restart := restart_of(self._after)) and self._size - left > restart.first:
             taken = self._size - left - restart.first
             return LanePosition(restart.state, taken, phase, bookmark=bookmark)
@@ -138,6 +143,7 @@ class Lane:
         with self._waits.waiting(), reading_inside_engine():
             step = next(self._steps, None)
         if step is None:
+            self._has_ended = True
             return False
         block, after, counts = step
         self._before, self._after, self._size = self._after, after, len(block)

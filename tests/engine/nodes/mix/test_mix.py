@@ -166,3 +166,12 @@ def test_token_sets_of_two_tokenizers_are_warned_of(tmp_path, join):
         join(first, other)
     with pytest.raises(sp.UsageError, match=r"reader.stream\(\)"):
         join(sp.open(tmp_path / "a"), first)
+
+
+@pytest.mark.parametrize("lanes", [None, 3])
+@pytest.mark.parametrize("weights", [[4, 1], [1, 4]])
+def test_a_finished_epoch_has_made_one_pass_over_each_source(lanes, weights):
+    pipes = {name: sp.from_iterable(range(1, 40)).filter(bool) for name in ("web", "code")}
+    loader = sp.Loader(sp.mix(pipes, weights).batch(4).shard(lanes=lanes))
+    assert sum(map(len, loader)) == 78
+    assert loader.report.sources == dict.fromkeys(pipes, sp.SourceReport(39, 0, 1.0))

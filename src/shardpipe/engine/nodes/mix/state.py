@@ -69,3 +69,18 @@ def drawn_in(state: State) -> dict[str, list[int]]:
         for name, numbers in parts:
             totals[name] = [*map(sum, zip(totals.get(name, (0, 0, 0)), numbers, strict=True))]
     return totals
+
+
+def with_ends_of(later: State, state: State) -> State:
+    """A mix finds an input's end only after its last record. This counts those found `later`."""
+    last = mix_state_in(later)
+    found = last["drawn"]["inputs"] if last else {}
+
+    def counted(at: MixState) -> MixState:
+        inputs = {
+            name: found[name] if found.get(name, ())[:2] == numbers[:2] else numbers
+            for name, numbers in at["drawn"]["inputs"].items()
+        }
+        return {**at, "drawn": {**at["drawn"], "inputs": inputs}}
+
+    return with_mix_state(state, counted)
