@@ -1,5 +1,6 @@
 """A refusal names its cause in the user's words, and its advice works as it is written."""
 
+import itertools
 import json
 import os
 import warnings
@@ -167,3 +168,25 @@ def test_a_distributed_checkpoint_goes_on_as_the_refusal_says(tmp_path):
     pipe.allow_changes()
     dcp.load({"loader": second}, checkpoint_id=tmp_path)
     assert list(second) == [2, 4, 6, 8, 10]
+
+
+def kept_from(least):
+    blocks = sp.from_iterable(range(3)).flat_map(lambda n: range(50 * n, 50 * n + 50))
+    return blocks.filter(lambda n: n % 10 >= least)
+
+
+@pytest.mark.parametrize("finish", [lambda pipe: pipe, lambda pipe: pipe.batch(4).shard(lanes=2)])
+def test_an_edit_within_a_block_warns_that_records_may_shift(finish):
+    loader = sp.Loader(finish(kept_from(2)))
+    next(iter(loader))
+    with pytest.warns(sp.ShardpipeWarning, match="skipped or repeated.*between two epochs"):
+        sp.Loader(finish(kept_from(5))).load_state_dict(loader.state_dict(), allow_changes=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("steps", [0, 40])
+def test_an_edit_between_blocks_is_exact_and_does_not_warn(steps):
+    loader, edited = sp.Loader(kept_from(2)), sp.Loader(kept_from(5))
+    assert len(list(itertools.islice(loader, steps))) == steps
+    edited.load_state_dict(loader.state_dict(), allow_changes=True)
+    assert list(edited) == [n for n in range(50 if steps else 0, 150) if n % 10 >= 5]

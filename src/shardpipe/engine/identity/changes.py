@@ -27,6 +27,8 @@ class Change(NamedTuple):
     is_input: bool = False
     file: str | None = None
     """A file whose records have moved, so that only a position before it outlives the change."""
+    is_edit: bool = False
+    """A stage may now make other records of the same input."""
 
 
 def listed(texts: Sequence[str]) -> str:
@@ -74,7 +76,7 @@ def graph_changes(old: StoredGraph, identity: GraphIdentity) -> Iterator[Change]
                 where, size = _as_written(steps, at)
                 if not size or at + 1 not in numbers:
                     text = f"{where}: {size} is {fate}" if size else f"{where} is {fate}"
-                    yield Change(text, obstacle=obstacle)
+                    yield Change(text, obstacle=obstacle, is_edit=True)
 
 
 def _as_written(graph: StoredGraph, at: int) -> tuple[str, str]:
@@ -93,7 +95,7 @@ def _step_changes(
     new, (label, part) = identity.stages["steps"][at], identity.parts[at]
     step, size = _as_written(identity.stages, at)
     changes = list(setting_changes(old["settings"], new["settings"]))
-    if ("version" in old["settings"]) != ("version" in new["settings"]):
+    if is_labelled_anew := ("version" in old["settings"]) != ("version" in new["settings"]):
         # Only one side tells of the functions, so they cannot be said to differ.
         changes = [
             (
@@ -119,11 +121,12 @@ def _step_changes(
                 f"{PYTHON}. A version= on the stage lets later checkpoints fit every Python"
             )
         obstacle = f"{name} decides the order and the cuts of {label}" * reorders(part, name)
-        yield Change(f"{step}: {text}", obstacle=obstacle)
+        is_edit = not (name == "version" and is_labelled_anew)
+        yield Change(f"{step}: {text}", obstacle=obstacle, is_edit=is_edit)
     before, after = old.get("weights", [0]), new.get("weights", [0])
     # With another number of arrays, some are a cache, or a model that is loaded when first used.
     if before != after and before[0] == after[0]:
-        yield Change(f"{step}: the weights or tables in a private attribute changed")
+        yield Change(f"{step}: the weights or tables in a private attribute changed", is_edit=True)
     elif not changes and (before != after or old.get("private") != new.get("private")):
         text = "a private attribute, or a value that its function changes as it runs, differs"
         yield Change(f"{step}: {text}", is_certain=False)

@@ -133,7 +133,11 @@ class Survey:
             if (name := packed.lstrip(b"\0").decode(errors="replace")).isprintable():
                 # The sums cannot show that the other files are the same.
                 return [FileChange(None, f"{name} is gone")]
-        return [FileChange(None, f"it had {count:,} files, and has {len(names):,} others")]
+        return [
+            FileChange(
+                None, f"it had {count:,} files and has {len(names):,}, and some names differ"
+            )
+        ]
 
     def changes_until_now(self) -> list[FileChange]:
         """How the same files differ by now. One that is gone was read, or failed the run."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from shardpipe.engine.identity.changes import Change
 from shardpipe.engine.identity.graph import GraphIdentity
 from shardpipe.engine.protocols.bundles import most_bundled
 from shardpipe.engine.protocols.stage import GlobalStage, RecordStage, WindowStage
+from shardpipe.errors import warn
 
 
 class StoredPosition(NamedTuple):
@@ -33,12 +34,34 @@ def obstacle(changes: Sequence[Change], identity: GraphIdentity, at: StoredPosit
     if read is None:
         return (
             "files were added, removed or resized, and they are shuffled, mixed or dealt to "
-            "several ranks or workers, so the position would point at other records"
+            "several ranks, workers or lanes, so the position would point at other records"
         )
     for file in files:
         if file in read or (read and file.split("/") < read[-1].split("/")):
             return f"{file} is not after the position"
     return ""
+
+
+def warn_if_edits_shift(
+    changes: Sequence[Change], places: Iterable[StoredPosition], what: str, fix: str
+) -> None:
+    is_edited = any(change.is_edit and change.is_certain for change in changes)
+    if is_edited and any(at.is_within_block or _counts_outputs(at.state) for at in places):
+        warn(
+            f"{what} goes on within a block of input, such as a row group, by counting what the "
+            "stages made of it before the edit. If they now keep other records or make other "
+            "numbers of tokens, up to a few blocks in each lane are skipped or repeated. "
+            f"To avoid that, {fix}."
+        )
+
+
+def _counts_outputs(state: Any) -> bool:
+    """Whether a window, at any depth, holds records that a resume must make again."""
+    if isinstance(state, list):
+        return any(map(_counts_outputs, state))
+    if not isinstance(state, dict):
+        return False
+    return bool(state.get("used") or state.get("held")) or _counts_outputs([*state.values()])
 
 
 def _files_read(identity: GraphIdentity, at: StoredPosition) -> list[str] | None:

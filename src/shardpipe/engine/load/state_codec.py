@@ -21,7 +21,7 @@ from shardpipe.engine.identity.changes import (
 )
 from shardpipe.engine.identity.graph import GraphIdentity
 from shardpipe.engine.identity.history import History
-from shardpipe.engine.identity.positions import StoredPosition, obstacle
+from shardpipe.engine.identity.positions import StoredPosition, obstacle, warn_if_edits_shift
 from shardpipe.engine.load.position import UNKNOWN, Position
 from shardpipe.engine.load.remixing.lanes import remixed
 from shardpipe.engine.load.remixing.stored_mix import changed_mix, mix_changes, stored_mix
@@ -103,6 +103,8 @@ class StateCodec:
                 f"this state is from another {'dataset' if is_input else 'graph'}:{refusal}"
             )
         history.accept(changes, self._identity, "the loaded state")
+        places = (StoredPosition(x.state, bool(x.taken or x.earlier)) for x in begun)
+        warn_if_edits_shift(changes, places, "the loaded state", "edit between two epochs")
         if old_mix:
             graph = self._graph if old_size is None else with_batch_size(self._graph, old_size)
             only_lane = rank if layout and position.has_layout_of(layout) else None
@@ -119,7 +121,11 @@ class StateCodec:
         if state["graph"] != version_1.fingerprint(version_1.describe_stages(self._identity.parts)):
             is_alike = ("position" in state) == self._graph.is_indexed
             text = "a stage, an argument, a function's code or a value that it captures differs"
-            changes.append(Change(text, obstacle="" if is_alike else "the graph has another shape"))
+            changes.append(
+                Change(
+                    text, obstacle="" if is_alike else "the graph has another shape", is_edit=True
+                )
+            )
         is_same_data = state["data"] == version_1.fingerprint(version_1.describe_inputs(sources))
         changes += folder_changes_since_version_1(self._identity, is_same_data)
         if not is_same_data:

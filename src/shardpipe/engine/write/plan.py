@@ -20,7 +20,7 @@ from shardpipe.engine.identity.changes import (
 )
 from shardpipe.engine.identity.graph import GraphIdentity, verb_of
 from shardpipe.engine.identity.history import History
-from shardpipe.engine.identity.positions import StoredPosition, obstacle
+from shardpipe.engine.identity.positions import StoredPosition, obstacle, warn_if_edits_shift
 from shardpipe.engine.identity.settings import settings_of
 from shardpipe.engine.protocols.node import Node
 from shardpipe.engine.protocols.sink import Sink
@@ -83,7 +83,9 @@ class Plan:
         at = StoredPosition(None if journal.get("complete") else position.get("graph", {}))
         reason = (fixed or obstacle(changes, self._identity, at)) if journal else ""
         if (refusal := history.refusal(changes, reason)) is None and journal:
-            history.accept(changes, self._identity, f"the conversion into {self._sink.path}")
+            what = f"the conversion into {self._sink.path}"
+            history.accept(changes, self._identity, what)
+            warn_if_edits_shift(changes, [at], what, "start again with overwrite=True")
             self.history, self._is_amended = history, self.description != plan["description"]
             self._follow_labels(old)
         return refusal
@@ -135,6 +137,7 @@ class Plan:
                 yield Change(
                     f"{step}: {text}",
                     obstacle=f"{name} decides the order and the cuts of {label}" * is_obstacle,
+                    is_edit=True,
                 )
         is_same_data = all(old[name] == after for name, after in inputs.items())
         yield from folder_changes_since_version_1(identity, is_same_data)

@@ -167,10 +167,10 @@ class Workspace:
         if plan["version"] > JOURNAL_VERSION:
             raise StateError(f"a newer shardpipe began {self.sink.path}. Upgrade to finish it.")
         may_overwrite = not (plan["overwrite"] or self.sink.append)
-        restart = f"delete {work}" + " or pass overwrite" * may_overwrite
+        restart = f"delete {work}" + " or pass overwrite=True (--overwrite)" * may_overwrite
         journal = plan.get("journal") or read_json(self.folder / "journal.json")
         refusal = description.refusal(
-            plan, journal, f"Undo that to continue it, or {restart} to start again."
+            plan, journal, f"Undo the change to continue it, or {restart} to start again."
         )
         if refusal is None:
             self._as_found = AsFound(self.folder) if journal and not self.is_publishing else None
