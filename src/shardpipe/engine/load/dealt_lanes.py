@@ -71,7 +71,10 @@ class DealtLanes(EpochIterator):
         self._open.callback(setattr, runner, "shared", None)
         self._open.callback(shared.close)  # before any lane's, so that it is closed after them
         try:
-            yield from self._dealt_items()
+            while (mine := self._deal_step()) is not NOTHING:
+                yield mine
+                if self._seats == 1 and self._sync is None:
+                    yield from self._loaded_items()
         finally:
             shared.cancel()
 
@@ -86,26 +89,24 @@ class DealtLanes(EpochIterator):
         period = math.gcd(len(in_turn), self._seats)
         return in_turn[self._seat % period :: period]
 
-    def _dealt_items(self) -> Generator[Any, None, None]:
-        while True:
-            items, turn = self._next_step()
-            if self._seat >= self._seats_served(len(items)):
-                return
-            if self._seat < len(items):
-                mine, counts = self._fetched.pop(items[self._seat])
-                if counts:
-                    self._account(counts)
-            else:
-                mine = self._from_the_start(self._seat - len(items))
-            self._fetched.clear()
-            while self._heard:
-                self._hear(self._heard.pop(0))
-            for lane, number in items:
-                self._dealt[lane] = number + 1
-            self._turn, self._steps = turn, self._steps + 1
-            yield mine
-            if self._seats == 1 and self._sync is None:
-                yield from self._loaded_items()
+    def _deal_step(self) -> Any:
+        """This consumer's item of the next step, or `NOTHING` if it gets none."""
+        items, turn = self._next_step()
+        if self._seat >= self._seats_served(len(items)):
+            return NOTHING
+        if self._seat < len(items):
+            mine, counts = self._fetched.pop(items[self._seat])
+            if counts:
+                self._account(counts)
+        else:
+            mine = self._from_the_start(self._seat - len(items))
+        self._fetched.clear()
+        while self._heard:
+            self._hear(self._heard.pop(0))
+        for lane, number in items:
+            self._dealt[lane] = number + 1
+        self._turn, self._steps = turn, self._steps + 1
+        return mine
 
     def _loaded_items(self) -> Generator[Any, None, None]:
         """For a lone consumer: the next items, up to a lane that needs another block.
