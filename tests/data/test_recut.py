@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,14 +16,15 @@ def rows_of(lengths, first):
     parts=st.lists(st.lists(st.integers(0, 40), min_size=2, max_size=6), min_size=2, max_size=4),
     start=st.integers(0, 5),
     size=st.integers(1, 12),
+    copies=st.integers(1, 2),
 )
-def test_joined_rows_are_cut_like_one_array(parts, start, size):
+def test_joined_rows_are_cut_like_one_array(parts, start, size, copies):
     parts = [rows_of(x, 1000 * at).slice(at % 2, len(x)) for at, x in enumerate(parts)]
     values = np.concatenate([part.values for part in parts])
-    edges = np.append(np.arange(start, len(values), size), len(values))
+    edges = np.append(np.arange(start, len(values), size), len(values)).repeat(copies)
     found = Ragged.concat(parts).recut(edges)
     assert [row.tolist() for row in found.tolist()] == [
-        values[at : at + size].tolist() for at in edges[:-1]
+        values[a:b].tolist() for a, b in itertools.pairwise(edges)
     ]
 
 

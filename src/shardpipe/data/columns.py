@@ -118,7 +118,7 @@ class Ragged:
         return Ragged(values, offsets_of(stops - starts))
 
     def recut(self, edges: Indices) -> Ragged:
-        """The values from each edge to the next, as rows. Edges must go up."""
+        """The values from each edge to the next, as rows."""
         return Ragged(self.values[edges[0] : edges[-1]], edges - edges[0])
 
     def table_maker(self) -> Callable[[int, int], NDArray[np.int64]]:
@@ -187,7 +187,7 @@ class Spliced(Ragged):
         seams = offsets[1:-1][(which[1:] != which[:-1]) | (shifts[1:] != shifts[:-1])]
         if "joined" in vars(self) or 4 * len(seams) >= len(edges) - 1:
             return super().recut(edges)
-        firsts = offsets.searchsorted(edges[:-1], "right") - 1
+        firsts = offsets[:-1].searchsorted(edges[:-1], "right") - 1
         which, starts = which[firsts], edges[:-1] + shifts[firsts]
         is_across = seams.searchsorted(edges[:-1], "right") < seams.searchsorted(edges[1:])
         for row in np.flatnonzero(is_across).tolist():

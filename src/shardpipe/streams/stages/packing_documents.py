@@ -119,7 +119,7 @@ class PackDocuments(WindowStage):
             parents, numbers = np.repeat(np.arange(len(counts)), counts), places(counts)
             starts = tokens[IDS].offsets[parents] + numbers * self.size
             offsets = np.append(starts, tokens[IDS].offsets[-1])
-            tokens = {name: Ragged(rows.values, offsets) for name, rows in tokens.items()}
+            tokens = {name: rows.recut(offsets) for name, rows in tokens.items()}
             origins = origins.items(parents, numbers).made_from(origins.take(parents))
         pieces = context.keep(Block({**tokens}, origins), tokens[IDS].lengths > 0, "empty")
         if LABELS not in tokens or not len(pieces):
