@@ -85,7 +85,7 @@ class Plan:
         if (refusal := history.refusal(changes, reason)) is None and journal:
             what = f"the conversion into {self._sink.path}"
             history.accept(changes, self._identity, what)
-            warn_if_edits_shift(changes, [at], what, "start again with overwrite=True")
+            warn_if_edits_shift(changes, [at], what, "delete its work folder and start again")
             self.history, self._is_amended = history, self.description != plan["description"]
             self._follow_labels(old)
         return refusal
