@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypedDict
 
 from shardpipe.data.block import EMPTY, Block
-from shardpipe.data.columns import Indices
+from shardpipe.data.columns import Indices, offsets_of
 from shardpipe.data.counts import Count
 from shardpipe.engine.nodes.bookmarking import WindowBookmarks
 from shardpipe.engine.nodes.grouping.steps import GroupingPass
@@ -135,7 +135,7 @@ class WindowNode(Node):
         outputs, used, memo = drain_window(
             self.stage_label, stage, blocks, start["memo"], buffer.ended, epoch, sizes
         )
-        edges = [0, *itertools.accumulate(len(block) for block, _ in outputs)]
+        edges = offsets_of([len(block) for block, _ in outputs]).tolist()
         bookmarks, restarts = None, {}
         if edges[-1] and (inner := buffer.bookmarks()):
             starts = stage.starts(blocks[0], start["memo"], edges[-1])
