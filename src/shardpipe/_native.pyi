@@ -118,10 +118,9 @@ def draw_at_random(
 def draw_by_tokens(
     shares: Sequence[tuple[float, float, int, _Numbers]], most: int, most_tokens: int
 ) -> _Numbers: ...
-def best_fit(lengths: _Numbers, size: int) -> _Numbers: ...
-def fill_runs(
-    firsts: _Numbers, sizes: _Numbers, step: int, item_bytes: int, output: NDArray[Any]
-) -> None: ...
+def best_fit(
+    lengths: _Numbers, size: int
+) -> tuple[_Numbers, _Numbers, _Numbers, _Numbers, _Numbers]: ...
 def json_columns(
     data: NDArray[np.uint8], max_depth: int
 ) -> tuple[list[tuple[bytes, bytes | tuple[NDArray[Any], ...]]], NDArray[np.int64]] | None: ...
@@ -130,11 +129,22 @@ def find_csv_rows(
     data: bytes, delimiter: int, is_quoted: bool, is_named: list[bool]
 ) -> tuple[_Numbers, _Numbers, _Numbers, int] | None: ...
 def recycled_words(words: int) -> _Numbers: ...
-def widen_rows(
-    arrays: Sequence[NDArray[np.uint16 | np.uint32 | np.int16 | np.int32 | np.int64]],
-    which: _Numbers,
-    starts: _Numbers,
-    width: int,
-    first: int,
-    last: int,
-) -> _Numbers: ...
+
+class Pieces:
+    def __new__(
+        cls,
+        arrays: Sequence[NDArray[Any]],
+        which: _Numbers,
+        firsts: _Numbers,
+        sizes: _Numbers,
+        step: int,
+        head: int | None,
+    ) -> Pieces: ...
+    def __len__(self) -> int: ...
+    def fill(self, output: NDArray[Any], item_bytes: int) -> None: ...
+
+class TableMaker:
+    def __new__(
+        cls, sources: Sequence[NDArray[Any] | Pieces], which: _Numbers, starts: _Numbers, width: int
+    ) -> TableMaker: ...
+    def __call__(self, first: int, last: int) -> _Numbers: ...

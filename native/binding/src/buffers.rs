@@ -7,12 +7,9 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Mutex;
 
+use numpy::PyArray1;
 use numpy::ndarray::ArrayViewMut1;
-use numpy::prelude::*;
-use numpy::{Element, PyArray1, PyArray2, PyReadonlyArray1};
-use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
-use shardpipe_core::gather::{self, Rows};
 
 /// Smaller buffers are cheap to allocate, and larger ones are rare and get huge pages from NumPy.
 const RECYCLED_WORDS: std::ops::RangeInclusive<usize> = 1 << 12..=1 << 20;
@@ -20,14 +17,13 @@ const RECYCLED_WORDS: std::ops::RangeInclusive<usize> = 1 << 12..=1 << 20;
 const ALIGNMENT: usize = 64;
 const MOST_SPARE_WORDS: usize = 6 << 20;
 /// Widening these takes less time than getting the GIL back from another thread.
-const IDS_UNDER_THE_GIL: usize = 1 << 17;
+pub const IDS_UNDER_THE_GIL: usize = 1 << 17;
 
 /// Locked only under the GIL, so never while Python forks.
 static SPARE: Mutex<VecDeque<Vec<i64>>> = Mutex::new(VecDeque::new());
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(recycled_words, module)?)?;
-    module.add_function(wrap_pyfunction!(widen_rows, module)?)
+    module.add_function(wrap_pyfunction!(recycled_words, module)?)
 }
 
 #[pyclass(module = "shardpipe._native")]
@@ -55,7 +51,7 @@ fn spare_buffer(words: usize) -> Option<Vec<i64>> {
 
 /// An int64 array that may hold anything, like `numpy.empty`.
 #[pyfunction]
-fn recycled_words(py: Python<'_>, words: usize) -> PyResult<Bound<'_, PyArray1<i64>>> {
+pub fn recycled_words(py: Python<'_>, words: usize) -> PyResult<Bound<'_, PyArray1<i64>>> {
     if !RECYCLED_WORDS.contains(&words) {
         let empty = py.import("numpy")?.getattr("empty")?;
         return Ok(empty.call1((words, "int64"))?.cast_into()?);
@@ -70,60 +66,4 @@ fn recycled_words(py: Python<'_>, words: usize) -> PyResult<Bound<'_, PyArray1<i
     let owner = Bound::new(py, Buffer(buffer))?.into_any();
     // SAFETY: the array keeps its owner alive, which leaves the buffer alone until it is dropped.
     Ok(unsafe { PyArray1::borrow_from_array(&ArrayViewMut1::from_shape_ptr(words, start), owner) })
-}
-
-/// Some `rows` of ids as an int64 table. Row i is `arrays[which[i]][starts[i]..][..width]`.
-///
-/// Extracting an enum would word an error for each dtype that it tries, which outlasts the copy.
-#[pyfunction]
-fn widen_rows<'py>(
-    arrays: Vec<Bound<'py, PyAny>>,
-    which: PyReadonlyArray1<'py, i64>,
-    starts: PyReadonlyArray1<'py, i64>,
-    width: usize,
-    first: usize,
-    last: usize,
-) -> PyResult<Bound<'py, PyArray2<i64>>> {
-    let (py, model) = (which.py(), arrays.first().ok_or_else(out_of_bounds)?);
-    let rows = Rows {
-        which: (which.as_slice()?.get(first..last)).ok_or_else(out_of_bounds)?,
-        starts: (starts.as_slice()?.get(first..last)).ok_or_else(out_of_bounds)?,
-        width,
-    };
-    if model.is_instance_of::<PyArray1<u16>>() {
-        widen::<u16>(py, &arrays, &rows)
-    } else if model.is_instance_of::<PyArray1<i16>>() {
-        widen::<i16>(py, &arrays, &rows)
-    } else if model.is_instance_of::<PyArray1<i32>>() {
-        widen::<i32>(py, &arrays, &rows)
-    } else if model.is_instance_of::<PyArray1<u32>>() {
-        widen::<u32>(py, &arrays, &rows)
-    } else {
-        widen::<i64>(py, &arrays, &rows)
-    }
-}
-
-fn widen<'py, Id: Element + Copy + Into<i64>>(
-    py: Python<'py>,
-    arrays: &[Bound<'py, PyAny>],
-    rows: &Rows,
-) -> PyResult<Bound<'py, PyArray2<i64>>> {
-    let borrowed = (arrays.iter().map(|ids| ids.extract()))
-        .collect::<PyResult<Vec<PyReadonlyArray1<Id>>>>()?;
-    let arrays = (borrowed.iter().map(|ids| ids.as_slice())).collect::<Result<Vec<_>, _>>()?;
-    let size = (rows.which.len().checked_mul(rows.width)).ok_or_else(out_of_bounds)?;
-    let table = recycled_words(py, size)?;
-    // SAFETY: nothing else refers to the new array yet.
-    let output = unsafe { table.as_slice_mut() }?;
-    let copied = if size <= IDS_UNDER_THE_GIL {
-        gather::widen_rows(&arrays, rows, output)
-    } else {
-        py.detach(|| gather::widen_rows(&arrays, rows, output))
-    };
-    copied.map_err(|_| out_of_bounds())?;
-    table.reshape([rows.which.len(), rows.width])
-}
-
-fn out_of_bounds() -> PyErr {
-    PyIndexError::new_err("a row lies outside its array")
 }

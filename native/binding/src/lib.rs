@@ -19,6 +19,7 @@ mod mixing;
 mod order;
 mod output;
 mod packing;
+mod tables;
 mod tensors;
 mod token_shards;
 mod tokenizer;
@@ -34,6 +35,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     mixing::register(module)?;
     order::register(module)?;
     packing::register(module)?;
+    tables::register(module)?;
     tensors::register(module)?;
     token_shards::register(module)?;
     tokenizer::register(module)?;

@@ -193,62 +193,6 @@ pub fn run_zeros(shards: &[Runs], spans: &[Span]) -> Result<Vec<i64>, Error> {
     Ok(zeros)
 }
 
-/// Rows of `width` ids. Row `i` begins at `starts[i]` in the array at position `which[i]`.
-pub struct Rows<'a> {
-    pub which: &'a [i64],
-    pub starts: &'a [i64],
-    pub width: usize,
-}
-
-/// Fills `output` with the rows end to end.
-pub fn widen_rows<Id: Copy + Into<i64>>(
-    arrays: &[&[Id]],
-    rows: &Rows,
-    mut output: &mut [i64],
-) -> Result<(), Error> {
-    for (&which, &start) in rows.which.iter().zip(rows.starts) {
-        let ids = (arrays.get(which as usize))
-            .and_then(|ids| ids.get(start as usize..)?.get(..rows.width))
-            .ok_or(Error::Bounds)?;
-        widen(ids, cut(&mut output, rows.width)?);
-    }
-    output.is_empty().then_some(()).ok_or(Error::Bounds)
-}
-
-/// Copies ids to an output of the same length.
-fn widen<Id: Copy + Into<i64>>(ids: &[Id], output: &mut [i64]) {
-    #[inline(always)]
-    fn copy<Id: Copy + Into<i64>>(ids: &[Id], output: &mut [i64]) {
-        for (&id, slot) in ids.iter().zip(output) {
-            *slot = id.into();
-        }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx512f") {
-        /// # Safety
-        ///
-        /// The processor must have AVX-512F.
-        #[target_feature(enable = "avx512f")]
-        fn with_avx512<Id: Copy + Into<i64>>(ids: &[Id], output: &mut [i64]) {
-            copy(ids, output);
-        }
-        // SAFETY: the function needs only AVX-512F, which was just detected.
-        return unsafe { with_avx512(ids, output) };
-    } else if is_x86_feature_detected!("avx2") {
-        /// # Safety
-        ///
-        /// The processor must have AVX2.
-        #[target_feature(enable = "avx2")]
-        fn with_avx2<Id: Copy + Into<i64>>(ids: &[Id], output: &mut [i64]) {
-            copy(ids, output);
-        }
-        // SAFETY: the function needs only AVX2, which was just detected.
-        return unsafe { with_avx2(ids, output) };
-    }
-    copy(ids, output);
-}
-
 /// Takes `size` items off the front of `rest`.
 fn cut<'a, T>(rest: &mut &'a mut [T], size: usize) -> Result<&'a mut [T], Error> {
     let (front, back) = (mem::take(rest).split_at_mut_checked(size)).ok_or(Error::Bounds)?;

@@ -8,7 +8,7 @@
 //! | read a format | [`chunk_file`] (zarr), [`csv`], [`lmdb`], [`json_lines`], [`npz`], [`zip`] |
 //! | write and read token shards | [`frames`], [`gather`] |
 //! | order and deduplicate rows | [`permutation`], [`keys`] |
-//! | mix and pack records | [`mixing`], [`packing`] |
+//! | mix and pack records | [`mixing`], [`packing`], [`pieces`] |
 //! | cast and resize | [`float16`], [`resize`] |
 //!
 //! A parser trusts nothing in its input, and has a target in `native/fuzz`. Most are fast paths for
@@ -31,5 +31,7 @@ pub mod npz;
 pub mod packing;
 mod parallel;
 pub mod permutation;
+pub mod pieces;
 pub mod resize;
+pub mod vectors;
 pub mod zip;

@@ -3,10 +3,50 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+const PADDING: i64 = -1;
+
+/// Items in rows. A row's parts are its items and then its padding, which may be empty.
+#[derive(Debug, Default, PartialEq)]
+pub struct Layout {
+    /// The items, row by row.
+    pub order: Vec<i64>,
+    /// Where each row begins in `order`, and where the last one ends.
+    pub shares: Vec<i64>,
+    /// The item of each part, or -1 for padding.
+    pub parts: Vec<i64>,
+    pub sizes: Vec<i64>,
+    /// Each part's number within its row, or -1 for padding.
+    pub numbers: Vec<i64>,
+}
+
+/// Lays items of these lengths into rows of `size`, by best fit.
+pub fn layout(lengths: &[i64], size: i64) -> Layout {
+    let rows = best_fit(lengths, size);
+    let mut items = Vec::from_iter(0..lengths.len());
+    items.sort_by_key(|&item| rows[item]);
+    let mut layout = Layout::default();
+    layout.shares.push(0);
+    for row in items.chunk_by(|&one, &next| rows[one] == rows[next]) {
+        let (items, sizes) = (
+            row.iter().map(|&x| x as i64),
+            row.iter().map(|&x| lengths[x]),
+        );
+        let padding = sizes.clone().fold(size, i64::saturating_sub);
+        layout.order.extend(items.clone());
+        layout.shares.push(layout.order.len() as i64);
+        layout.parts.extend(items.chain([PADDING]));
+        layout.sizes.extend(sizes.chain([padding]));
+        layout
+            .numbers
+            .extend((0..row.len() as i64).chain([PADDING]));
+    }
+    layout
+}
+
 /// The row of each item. Longest first, each goes to the fullest row that has room.
 ///
 /// Rows are numbered by their first item, so that a run does not start with the longest.
-pub fn best_fit(lengths: &[i64], size: i64) -> Vec<i64> {
+fn best_fit(lengths: &[i64], size: i64) -> Vec<i64> {
     let mut items = Vec::from_iter(0..lengths.len());
     items.sort_by_key(|&item| Reverse(lengths[item]));
     let mut rooms = BTreeSet::new();
@@ -23,28 +63,6 @@ pub fn best_fit(lengths: &[i64], size: i64) -> Vec<i64> {
     rows.into_iter().map(number_of).collect()
 }
 
-/// Fills `output` with runs of integers of `WIDTH` bytes. Within a run, each adds `step`.
-///
-/// Returns `None` unless the runs fill it exactly.
-pub fn fill_runs<const WIDTH: usize>(
-    firsts: &[i64],
-    sizes: &[i64],
-    step: i32,
-    output: &mut [u8],
-) -> Option<()> {
-    let (mut rest, _) = output.as_chunks_mut::<WIDTH>();
-    for (&first, &size) in firsts.iter().zip(sizes) {
-        let (run, later) = rest.split_at_mut_checked(size as usize)?;
-        let mut value = first as i32;
-        for slot in run {
-            slot.copy_from_slice(&value.to_le_bytes()[..WIDTH]);
-            value = value.wrapping_add(step);
-        }
-        rest = later;
-    }
-    rest.is_empty().then_some(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -55,11 +73,14 @@ mod tests {
     }
 
     #[test]
-    fn runs_must_fill_the_output() {
-        let mut output = [0; 6];
-        fill_runs::<2>(&[-1, 4], &[1, 2], 1, &mut output).unwrap();
-        assert_eq!(output, [255, 255, 4, 0, 5, 0]);
-        assert_eq!(fill_runs::<2>(&[0], &[2], 1, &mut output), None);
-        assert_eq!(fill_runs::<2>(&[0], &[4], 1, &mut output), None);
+    fn each_row_ends_with_its_padding() {
+        let expected = Layout {
+            order: vec![0, 1, 3, 2],
+            shares: vec![0, 1, 3, 4],
+            parts: vec![0, -1, 1, 3, -1, 2, -1],
+            sizes: vec![4, 4, 5, 3, 0, 7, 1],
+            numbers: vec![0, -1, 0, 1, -1, 0, -1],
+        };
+        assert_eq!(layout(&[4, 5, 7, 3], 8), expected);
     }
 }

@@ -13,5 +13,4 @@ mod hashing;
 pub mod minhash;
 pub mod ngram_index;
 pub mod quality;
-mod vectors;
 mod words;

@@ -4,8 +4,9 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use shardpipe_core::vectors::with_widest_vectors;
+
 use crate::hashing::combine;
-use crate::vectors::with_widest_vectors;
 use crate::words::{Span, Words};
 
 /// So many hash functions run side by side: seven vectors of 512 bits.

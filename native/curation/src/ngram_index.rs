@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use crate::vectors::with_widest_vectors;
+use shardpipe_core::vectors::with_widest_vectors;
+
 use crate::words::{Span, Words};
 
 const FILTER_BITS_PER_PROBE: usize = 16;

@@ -6,7 +6,6 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from shardpipe import _native
 from shardpipe.data.buffers import recycled_array
+from shardpipe.data.pieced import PiecedArray, native_source
 from shardpipe.data.raw_tensors import is_raw, tensor_bytes, tensor_over
 from shardpipe.lazy_torch import torch
 from shardpipe.stored_names import stored_as
@@ -23,7 +23,6 @@ Indices: TypeAlias = NDArray[np.int64]
 
 _SAMPLED_ITEMS = 8
 _MOST_SPLICED = 24
-_WIDENED = set(map(np.dtype, "hHiIq"))
 _OBJECT_BYTES = 64
 _STRINGS = (str, bytes)
 _SCALARS = (int, float, type(None))
@@ -37,11 +36,11 @@ def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> Indices:
 
 
 def joined_spans(
-    arrays: Sequence[NDArray[Any]], which: Indices, starts: Indices, stops: Indices
+    arrays: Sequence[NDArray[Any] | PiecedArray], which: Indices, starts: Indices, stops: Indices
 ) -> NDArray[Any]:
     """Each `arrays[which[i]][starts[i]:stops[i]]`, end to end. The arrays have one dtype."""
     joined = recycled_array([int((stops - starts).sum())], arrays[0].dtype)
-    plain = [(np.ascontiguousarray(x).view(np.uint8), len(x), 0, which[:0]) for x in arrays]
+    plain = [(x.view(np.uint8), len(x), 0, which[:0]) for x in map(np.ascontiguousarray, arrays)]
     _native.gather_ids(plain, (which, starts, stops), joined.itemsize, joined.view(np.uint8))
     return joined
 
@@ -53,17 +52,10 @@ def joined_bytes(parts: Sequence[Any]) -> NDArray[np.uint8]:
     return joined_spans(arrays, np.arange(len(arrays)), np.zeros_like(sizes), sizes)
 
 
-def counted_runs(firsts: Indices, sizes: Indices, step: int, limit: int) -> NDArray[Any]:
-    """Runs that count on from their first values by `step`, in a dtype that holds `limit - 1`."""
-    runs = recycled_array([int(sizes.sum())], np.dtype(np.int16 if limit <= 2**15 else np.int32))
-    _native.fill_runs(firsts, sizes, step, runs.itemsize, runs)
-    return runs
-
-
 class RowPlaces(NamedTuple):
     """Row i begins at `arrays[which[i]][starts[i]]`. The arrays have one dtype."""
 
-    arrays: tuple[NDArray[Any], ...]
+    arrays: tuple[NDArray[Any] | PiecedArray, ...]
     which: Indices
     starts: Indices
 
@@ -121,12 +113,15 @@ class Ragged:
         """The values from each edge to the next, as rows."""
         return Ragged(self.values[edges[0] : edges[-1]], edges - edges[0])
 
+    def parts(self, rows: Indices, skipped: Indices, sizes: Indices) -> Ragged:
+        """Row i is `sizes[i]` values of row `rows[i]`, after its first `skipped[i]`."""
+        arrays, which, starts = self._places.of(rows)
+        return Spliced(RowPlaces(arrays, which, starts + skipped), offsets_of(sizes))
+
     def table_maker(self) -> Callable[[int, int], NDArray[np.int64]]:
         """For rows of one length: what makes those from a start to a stop a new int64 table."""
         (arrays, which, starts), width = self._places, int(self.offsets[1])
-        if not all(x.dtype in _WIDENED and x.flags.carray for x in arrays):
-            arrays = tuple(x.astype(np.int64) for x in arrays)
-        return partial(_native.widen_rows, arrays, which, np.ascontiguousarray(starts), width)
+        return _native.TableMaker(list(map(native_source, arrays)), which, starts, width)
 
     def tolist(self) -> list[torch.Tensor]:
         # One copy a row: a view would drag the whole block along when it is pickled or kept.
@@ -199,6 +194,18 @@ class Spliced(Ragged):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ragged, (self.values, self.offsets)
+
+
+class Pieced(Spliced):
+    """The rows between `offsets`, which span an array that is not made yet."""
+
+    def __init__(self, array: PiecedArray, offsets: Indices) -> None:
+        starts = offsets[:-1]
+        super().__init__(RowPlaces((array,), np.zeros(len(starts), np.int64), starts), offsets)
+
+    @property
+    def _joined(self) -> Ragged:
+        return Ragged(np.asarray(self._held.arrays[0]), self.offsets)
 
 
 def _joined_places(parts: Sequence[Ragged]) -> RowPlaces | None:

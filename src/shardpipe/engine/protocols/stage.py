@@ -34,6 +34,8 @@ class StageContext:
         self, block: Block, keep: NDArray[np.bool_], reason: str, *, bad: bool = True
     ) -> Block:
         """The records marked in `keep`; the others are dropped."""
+        if keep.all():
+            return block
         self.drop(block.origins.take(np.flatnonzero(~keep)), reason, bad=bad)
         return block.where(keep)
 

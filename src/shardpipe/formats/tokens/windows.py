@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.data.columns import Columns, Indices, Ragged, counted_runs
+from shardpipe.data.columns import Columns, Indices, Pieced
 from shardpipe.data.fields import Field
 from shardpipe.data.origins import Origins
+from shardpipe.data.pieced import PiecedArray
 from shardpipe.engine.protocols.indexed_rows import Locality
 from shardpipe.errors import UsageError
 from shardpipe.formats.reader import Reader
@@ -76,9 +77,10 @@ class TokenWindows(Reader):
             numbers = np.arange(len(firsts)) - np.searchsorted(
                 firsts, firsts - firsts % self._width
             )
-            positions = counted_runs(np.zeros_like(sizes), sizes, 1, self._width)
-            columns["position_ids"] = Ragged(positions, offsets)
-            columns["document_ids"] = Ragged(counted_runs(numbers, sizes, 0, self._width), offsets)
+            positions = PiecedArray.counted(np.zeros_like(sizes), sizes, 1, self._width)
+            documents = PiecedArray.counted(numbers, sizes, 0, self._width)
+            columns["position_ids"] = Pieced(positions, offsets)
+            columns["document_ids"] = Pieced(documents, offsets)
         return columns
 
     def _document_starts(self, spans: Spans) -> Indices:

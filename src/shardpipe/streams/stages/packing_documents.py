@@ -6,25 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardpipe import _native
 from shardpipe.data.block import EMPTY, Block
-from shardpipe.data.buffers import recycled_array
-from shardpipe.data.columns import (
-    Columns,
-    Indices,
-    Ragged,
-    RowPlaces,
-    counted_runs,
-    joined_spans,
-    offsets_of,
-)
-from shardpipe.data.runs import runs_from
+from shardpipe.data.columns import Columns, Indices, Pieced, Ragged
+from shardpipe.data.pieced import COUNTED, PiecedArray
 from shardpipe.engine.protocols.stage import Drained, StageContext, WindowStage
 from shardpipe.streams.stages.splitting import refuse_mixed_splits
 from shardpipe.streams.stages.token_rows import (
-    FILLS,
     IDS,
     LABELS,
     first_tokens,
@@ -64,47 +53,21 @@ class PackDocuments(WindowStage):
         if not len(pieces):
             return EMPTY
         tokens = token_columns(pieces)
-        rows = _native.best_fit(tokens[IDS].lengths, self.size)
-        order, counts = np.argsort(rows, kind="stable"), np.bincount(rows)
-        lengths = tokens[IDS].lengths[order]
-        padding = self.size - np.add.reduceat(lengths, offsets_of(counts)[:-1])
-        context.note("padding_tokens", int(padding.sum()))
-
+        ids = tokens[IDS]
         # A row is its documents and then its padding, which a model takes for one more document.
-        ends = offsets_of(counts)[1:]
-        sizes = np.insert(lengths, ends, padding)
-        numbers = np.insert(places(counts), ends, FILLS["document_ids"])
-        ids = self._padded(tokens[IDS]._places.of(order), ends, sizes, self.pad_id)
-        if LABELS in tokens:
-            labels = self._padded(tokens[LABELS]._places.of(order), ends, sizes, IGNORED)
-        else:
-            labels = recycled_array(ids.shape, _holding(ids.dtype, IGNORED))
-            np.copyto(labels, ids, "unsafe")
-            labels[runs_from(np.arange(1, len(counts) + 1) * self.size - padding, padding)] = (
-                IGNORED
-            )
+        order, shares, parts, sizes, numbers = _native.best_fit(ids.lengths, self.size)
+        context.note("padding_tokens", (len(shares) - 1) * self.size - int(ids.offsets[-1]))
         fields = {
-            IDS: ids,
-            LABELS: labels,
-            "position_ids": counted_runs(np.zeros_like(sizes), sizes, 1, self.size),
-            "document_ids": counted_runs(numbers, sizes, 0, self.size),
+            IDS: _padded(ids, parts, sizes, self.pad_id),
+            LABELS: _padded(tokens.get(LABELS, ids), parts, sizes, IGNORED, head=IGNORED),
+            "position_ids": PiecedArray.counted(
+                np.zeros(len(sizes), np.int64), sizes, 1, self.size
+            ),
+            "document_ids": PiecedArray.counted(numbers, sizes, 0, self.size),
         }
-        fields[LABELS][offsets_of(sizes)[:-1][numbers >= 0]] = IGNORED
-        offsets = np.arange(len(counts) + 1) * self.size
-        columns: Columns = {name: Ragged(values, offsets) for name, values in fields.items()}
-        return Block(columns, pieces.origins.take(order).grouped(offsets_of(counts)))
-
-    def _padded(self, pieces: RowPlaces, ends: Indices, sizes: Indices, fill: int) -> NDArray[Any]:
-        """The pieces end to end, with `fill` after those at which rows end."""
-        dtype = _holding(pieces.arrays[0].dtype, fill)
-        arrays = [x.astype(dtype, copy=False) for x in pieces.arrays]
-        which, starts = (
-            np.insert(pieces.which, ends, len(arrays)),
-            np.insert(pieces.starts, ends, 0),
-        )
-        return joined_spans(
-            [*arrays, np.full(self.size, fill, dtype)], which, starts, starts + sizes
-        )
+        offsets = np.arange(0, len(shares) * self.size, self.size)
+        columns: Columns = {name: Pieced(array, offsets) for name, array in fields.items()}
+        return Block(columns, pieces.origins.take(order).grouped(shares))
 
     def _pieces(self, documents: Block, context: StageContext) -> Block:
         """The documents, or their parts, that each fit in a row and have something to learn."""
@@ -117,9 +80,9 @@ class PackDocuments(WindowStage):
             context.note("split_documents", overlong)
             counts = np.maximum(-(-lengths // self.size), 1)
             parents, numbers = np.repeat(np.arange(len(counts)), counts), places(counts)
-            starts = tokens[IDS].offsets[parents] + numbers * self.size
-            offsets = np.append(starts, tokens[IDS].offsets[-1])
-            tokens = {name: rows.recut(offsets) for name, rows in tokens.items()}
+            skipped = numbers * self.size
+            sizes = np.minimum(lengths[parents] - skipped, self.size)
+            tokens = {name: rows.parts(parents, skipped, sizes) for name, rows in tokens.items()}
             origins = origins.items(parents, numbers).made_from(origins.take(parents))
         pieces = context.keep(Block({**tokens}, origins), tokens[IDS].lengths > 0, "empty")
         if LABELS not in tokens or not len(pieces):
@@ -128,6 +91,15 @@ class PackDocuments(WindowStage):
         return context.keep(
             pieces, has_target(labels.values, labels.offsets), "no_target", bad=False
         )
+
+
+def _padded(
+    rows: Ragged, parts: Indices, sizes: Indices, fill: int, head: int | None = None
+) -> PiecedArray:
+    """Some rows end to end. A part that is -1 is padding of `fill`."""
+    arrays, which, starts = rows._places
+    which, firsts = np.append(which, COUNTED)[parts], np.append(starts, fill)[parts]
+    return PiecedArray(_holding(arrays[0].dtype, fill), arrays, which, firsts, sizes, head=head)
 
 
 def _holding(dtype: np.dtype[Any], fill: int) -> np.dtype[Any]:
