@@ -3,6 +3,7 @@
 //! C-Blosc wants a whole chunk in memory and has a thread pool of its own. Here each block is
 //! checked and decoded alone. `None` means damage, or a kind of chunk that is left to C-Blosc.
 
+mod lz4;
 mod shuffle;
 
 use std::ops::Range;
@@ -139,7 +140,7 @@ impl Codecs {
             target.copy_from_slice(stream);
             stream.len()
         } else if header.codec() == LZ4 {
-            lz4(stream, target)?
+            lz4::decode(stream, target)?
         } else {
             let context = self.zstd.get_or_insert_with(DCtx::create);
             context.decompress(target, stream).ok()?
@@ -155,14 +156,6 @@ pub fn room(buffer: &mut Vec<u8>, length: usize) -> Option<&mut [u8]> {
         buffer.resize(length, 0);
     }
     Some(&mut buffer[..length])
-}
-
-fn lz4(stream: &[u8], target: &mut [u8]) -> Option<usize> {
-    let (length, capacity) = (stream.len().try_into().ok()?, target.len().try_into().ok()?);
-    let (stream, target) = (stream.as_ptr().cast(), target.as_mut_ptr().cast());
-    // SAFETY: whatever the stream holds, this function stays within the two lengths.
-    let written = unsafe { lz4_sys::LZ4_decompress_safe(stream, target, length, capacity) };
-    written.try_into().ok()
 }
 
 fn size_at(bytes: &[u8]) -> Option<usize> {

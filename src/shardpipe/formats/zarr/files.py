@@ -79,14 +79,11 @@ class ChunkFiles:
         threads: int,
     ) -> list[bool]:
         """Read, check and decode local chunks in one call. False leaves one to `read_chunk`."""
-        folder = self.folder.show(array)
-        return _native.read_zarr_chunks(
-            [f"{folder}/{codec.key(chunk)}" for chunk in chunks],
-            [self._listed(array, chunk) for chunk in chunks],
-            targets,
-            codec.compressor is not None,
-            threads,
-        )
+        folder, paths, sums = self.folder.show(array), [], []
+        for chunk in chunks:
+            paths.append(f"{folder}/{codec.key(chunk)}")
+            sums.append(self._listed(array, chunk))
+        return _native.read_zarr_chunks(paths, sums, targets, codec.compressor is not None, threads)
 
     def read_chunk(self, array: str, key: str, chunk: int) -> Any:
         """A chunk of whole rows. Only in another tool's array may it be missing, and so None."""

@@ -65,6 +65,7 @@ class StoredArray:
             ) from error
         self.slab_rows: int = self._slab_rows(chunks)
         """How many rows are decoded together."""
+        self._slab_shape = (self.slab_rows, *self.cells.shape)
         self.slab_bytes = self.slab_rows * self.cells.row_bytes
         self._cache = SlabCache(self.slab_bytes, files.owner)
         self._may_be_native = (
@@ -205,7 +206,7 @@ class StoredArray:
         if not self._may_be_native:
             return [None] * len(numbers)
         size, rows = self.slab_rows, self.shape[0]
-        slabs: list[Any] = [self._empty(size) for _ in numbers]
+        slabs: list[Any] = [recycled_array(self._slab_shape, self.cells.dtype) for _ in numbers]
         for at, is_read in enumerate(self._decode_natively(numbers, slabs, threads)):
             if not is_read:
                 slabs[at] = None
@@ -248,7 +249,7 @@ class StoredArray:
         if self._codec is None or not self._may_be_native:
             return [False] * len(numbers)
         are_read = self._files.decode_natively(self.path, self._codec, numbers, targets, threads)
-        if any(are_read):
+        if self._witness and any(are_read):
             self._files.check(self._witness)
         return are_read
 
