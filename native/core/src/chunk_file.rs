@@ -23,9 +23,11 @@ use crate::parallel;
 
 const PIECE_BYTES: usize = 1 << 16;
 /// Each piece costs a system call, but must fit the cache beside what it decodes to.
-const LARGEST_PIECE_BYTES: usize = 5 << 16;
+const LARGEST_PIECE_BYTES: usize = 2 << 16;
 /// A thread frees the buffers of larger blocks, and keeps the others.
 const LARGEST_KEPT_BLOCK: usize = 1 << 21;
+/// The first read takes the header and, for up to 60 blocks, their table.
+const HEAD_BYTES: usize = 256;
 const NAP: Duration = Duration::from_micros(50);
 
 thread_local! {
@@ -83,24 +85,28 @@ fn read_plain(source: &Source, start: usize, target: &mut [u8], threads: usize) 
 }
 
 fn read_blosc(source: &Source, target: &mut [u8], threads: usize) -> Option<()> {
-    let mut head = [0; HEADER_BYTES];
-    source.read(&mut head, 0)?;
-    let header = Header::parse(&head)?;
+    let mut head = vec![0; HEAD_BYTES.min(source.size)];
+    source.file.read_exact_at(&mut head, 0).ok()?;
+    let header = Header::parse(head.first_chunk()?)?;
     if header.stored_bytes != source.size || header.decoded_bytes != target.len() {
         return None;
     }
     if header.is_uncompressed() {
+        source.hash(&head[..HEADER_BYTES], 0)?;
         return read_plain(source, HEADER_BYTES, target, threads);
     }
     if header.table_end() > source.size {
         return None;
     }
-    let mut table = vec![0; header.table_end() - HEADER_BYTES];
-    source.read(&mut table, HEADER_BYTES)?;
+    let known = head.len().min(header.table_end());
+    head.resize(header.table_end(), 0);
+    source.hash(&head[..known], 0)?;
+    source.read(&mut head[known..], known)?;
+    let table = &head[HEADER_BYTES..];
     let piece_bytes = (target.len() / threads.max(1)).clamp(PIECE_BYTES, LARGEST_PIECE_BYTES);
     let mut targets = Vec::from_iter(target.chunks_mut(header.block_bytes));
     let with_target = |(number, place)| (place, mem::take::<&mut [u8]>(&mut targets[number]));
-    let mut blocks = Vec::from_iter(header.blocks(&table)?.into_iter().map(with_target));
+    let mut blocks = Vec::from_iter(header.blocks(table)?.into_iter().map(with_target));
     let pieces = blocks.chunks_mut(piece_bytes.div_ceil(header.block_bytes));
     let read = |piece| read_blocks(source, &header, piece).ok_or_else(|| source.give_up());
     parallel::try_each(pieces, threads, read).ok()

@@ -91,6 +91,8 @@ class Cells:
 
     def to_column(self, rows: NDArray[Any]) -> Column:
         """Rows as a column, which shares their memory."""
+        if self._is_torch_dtype and rows.size:
+            return torch.from_numpy(np.ascontiguousarray(rows, self._native))
         field = self.field
         if field.dtype is None or field.shape is None:
             if self.content in ("json", "tagged"):
@@ -98,10 +100,7 @@ class Cells:
             return list(rows.tolist())
         if not rows.size:
             return torch.empty((len(rows), *field.shape), dtype=DTYPES[field.dtype])
-        raw: Any = np.ascontiguousarray(rows, self._native)
-        if self._is_torch_dtype:
-            return torch.from_numpy(raw)
-        raw = raw.reshape(-1).view(np.uint8)
+        raw = np.ascontiguousarray(rows, self._native).reshape(-1).view(np.uint8)
         return tensor_over(raw, DTYPES[field.dtype], (len(rows), *field.shape))
 
     def from_tensor(self, column: torch.Tensor) -> NDArray[Any]:

@@ -177,14 +177,14 @@ class ZarrReader(Reader):
         return self.rows // self.chunk_size if self._drop_last else -(-self.rows // self.chunk_size)
 
     def take(self, indices: Indices) -> Columns | list[Any]:
-        arrays = self._needed_arrays.items()
         if not self._chunks:
-            return {name: _rows_of(array, indices) for name, array in arrays}
+            return {name: _rows_of(array, indices) for name, array in self._needed_arrays.items()}
         numbers = indices.tolist()
         records: list[dict[str, Column]] = [{} for _ in numbers]
-        for name, array in arrays:
-            for record, rows in zip(records, self._chunks_of(array, numbers), strict=True):
-                record[name] = array.cells.to_column(rows)
+        for name in self.needed_fields:
+            array = self.row_arrays[name]
+            for at, rows in self._chunks_of(array, numbers).items():
+                records[at][name] = array.cells.to_column(rows)
         return records
 
     def origins_of(self, indices: Indices) -> Origins:
@@ -194,17 +194,17 @@ class ZarrReader(Reader):
         counts = np.minimum(self.rows - firsts, self.chunk_size)
         return self._stored_origins(runs_from(firsts, counts)).grouped(offsets_of(counts))
 
-    def _chunks_of(self, array: StoredArray, numbers: list[int]) -> list[Any]:
-        """Native threads decode what they can, and Python's the rest."""
-        size, chunk_bytes = self.chunk_size, self.chunk_size * array.cells.row_bytes
-        chunks: list[Any] = [None] * len(numbers)
+    def _chunks_of(self, array: StoredArray, numbers: list[int]) -> dict[int, Any]:
+        """By their place in `numbers`. Native threads decode what they can, Python's the rest."""
+        size, chunks = self.chunk_size, {}
         if array.slab_rows == size:
-            chunks = array.native_slabs(numbers, threads_for(len(numbers) * chunk_bytes))
-        if left := [at for at, chunk in enumerate(chunks) if chunk is None]:
+            chunks = array.native_slabs(numbers, threads_for(len(numbers) * array.slab_bytes))
+        if len(chunks) < len(numbers):
+            left = [at for at in range(len(numbers)) if at not in chunks]
             spans = [(numbers[at] * size, min((numbers[at] + 1) * size, self.rows)) for at in left]
-            others = read_each(lambda span: array.read(*span), spans, len(left) * chunk_bytes)
-            for at, chunk in zip(left, others, strict=True):
-                chunks[at] = chunk
+            left_bytes = len(left) * size * array.cells.row_bytes
+            others = read_each(lambda span: array.read(*span), spans, left_bytes)
+            chunks.update(zip(left, others, strict=True))
         return chunks
 
     @staticmethod

@@ -201,17 +201,16 @@ class StoredArray:
         self._files.check(self._witness)
         return True
 
-    def native_slabs(self, numbers: Sequence[int], threads: int) -> list[NDArray[Any] | None]:
-        """Slabs from one native call, with None for each that it cannot decode."""
+    def native_slabs(self, numbers: Sequence[int], threads: int) -> dict[int, NDArray[Any]]:
+        """Those slabs that one native call can decode, by their place in `numbers`."""
         if not self._may_be_native:
-            return [None] * len(numbers)
-        size, rows = self.slab_rows, self.shape[0]
-        slabs: list[Any] = [recycled_array(self._slab_shape, self.cells.dtype) for _ in numbers]
-        for at, is_read in enumerate(self._decode_natively(numbers, slabs, threads)):
-            if not is_read:
-                slabs[at] = None
-            elif (left := rows - numbers[at] * size) < size:
-                slabs[at] = slabs[at][:left]
+            return {}
+        targets = [recycled_array(self._slab_shape, self.cells.dtype) for _ in numbers]
+        slabs, size = {}, self.slab_rows
+        for at, is_read in enumerate(self._decode_natively(numbers, targets, threads)):
+            if is_read:
+                left = self.shape[0] - numbers[at] * size
+                slabs[at] = targets[at][:left] if left < size else targets[at]
         return slabs
 
     def chunks(self, indices: Indices) -> Iterator[tuple[str, str, int]]:
@@ -233,7 +232,7 @@ class StoredArray:
         return self._cache.get(number, lambda x: self._decode(x, threads), wanted)
 
     def _decode(self, number: int, threads: int = 1) -> NDArray[Any]:
-        (slab,) = self.native_slabs([number], threads)
+        slab = self.native_slabs([number], threads).get(0)
         return self._decode_in_python(number) if slab is None else slab
 
     def _decode_into(self, numbers: list[int], targets: list[NDArray[Any]], threads: int) -> None:
