@@ -140,7 +140,7 @@ class Lane:
     def _load(self, unwanted: int = 0) -> bool:
         """Go on to the next step. One with no more than `unwanted` items is passed over."""
         self._rest = iter(())  # so that the next block can reuse the memory of this one
-        with self._waits.waiting(), reading_inside_engine():
+        with self._waits, reading_inside_engine():
             step = next(self._steps, None)
         if step is None:
             self._has_ended = True

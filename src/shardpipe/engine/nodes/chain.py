@@ -17,7 +17,7 @@ from shardpipe.data.counts import Count, Counts
 from shardpipe.engine.nodes.record_ids import with_ids
 from shardpipe.engine.protocols.function_stage import Calls, FunctionStage, Mark
 from shardpipe.engine.protocols.stage import RecordStage, StageContext
-from shardpipe.engine.protocols.timing import timed
+from shardpipe.engine.protocols.timing import charge_since, clock
 from shardpipe.engine.workers.pool import Pool
 
 Marks: TypeAlias = "list[Mark]"
@@ -145,26 +145,27 @@ class _StageJob:
     def __call__(
         self, task: tuple[Block, Mark], pool: Pool | None = None
     ) -> Generator[_Part, None, None]:
-        return timed(self._parts(*task, pool), _charge)
-
-    def _parts(self, block: Block, mark: Mark, pool: Pool | None) -> Generator[_Part, None, None]:
+        (block, mark), started = task, clock()
         context = StageContext(self.label, self.stage.kind, self.epoch)
         with context.error_context(block.origins):
             if isinstance(self.stage, FunctionStage):
-                yield from _called(self.stage, block, mark, context, pool)
+                parts = _called(self.stage, block, mark, context, pool)
             else:
-                parts = _applied(self.stage, block, context)
-                yield from itertools.islice(parts, mark[1] if mark else 0, None)
-
-
-def _charge(part: _Part, seconds: float) -> _Part:
-    part.counted.seconds += seconds
-    return part
+                applied = _applied(self.stage, block, context)
+                parts = (x for x in itertools.islice(applied, mark[1] if mark else 0, None))
+            try:
+                for part in parts:
+                    part.counted.seconds += charge_since(started)
+                    yield part
+                    del part  # so that the next block can reuse its memory
+                    started = clock()
+            finally:
+                parts.close()
 
 
 def _called(
     stage: FunctionStage, block: Block, mark: Mark, context: StageContext, pool: Pool | None
-) -> Iterator[_Part]:
+) -> Generator[_Part, None, None]:
     with contextlib.closing(Calls(stage, block, context, pool)) as calls:
         for output, after in stage.apply_from(mark, block, calls, context):
             yield _part(block, output, context.flush(), mark, after)

@@ -22,7 +22,7 @@ from shardpipe.engine.protocols.consumer import Consumer, SplitSlice
 from shardpipe.engine.protocols.node import Context, Node, State, Step, Steps
 from shardpipe.engine.protocols.source import LongPiece, Source, piece_parts
 from shardpipe.engine.protocols.stage import RecordStage, StageContext
-from shardpipe.engine.protocols.timing import timed
+from shardpipe.engine.protocols.timing import charge_since, clock
 from shardpipe.engine.workers.pool import Pool
 from shardpipe.engine.workers.shared_work import ALONE, Subscription
 
@@ -206,7 +206,6 @@ class SourceNode(Node):
             splits = listing.splits()
             slices = context.consumer.slices(order := split_order(len(splits), context))
             tasks = self._tasks(splits, order, slices, context, start)
-            tasks = timed(tasks, lambda task, seconds: task._replace(seconds=seconds))
             calls = self.chain.calls_functions
             yield from context.runner.map_stages(job, tasks, context.room, calls, len(slices))
 
@@ -226,19 +225,22 @@ class SourceNode(Node):
         context: Context,
         start: SourceState,
     ) -> Generator[PieceTask, None, None]:
-        reader = StageContext(self.source.name, "source", context.epoch)
+        reader, started = StageContext(self.source.name, "source", context.epoch), clock()
         while (number := start["portion"]) < len(slices):
             context.runner.progress[context.address] = number / len(slices)
             split_slice = slices[number]
             with reader.error_context(_Brief(split := splits[split_slice.split])):
                 may_bundle = not (start["piece"] or context.began_in_version_1)
                 if may_bundle and (bundle := bundle_at(self.source, splits, slices, number)):
-                    yield PieceTask(bundle, split_slice, start)
+                    yield PieceTask(bundle, split_slice, start, ALONE, charge_since(started))
+                    started = clock()
                     start = {"portion": number + len(bundle.pieces), "piece": 0, "blocks": 0}
                     continue
                 shared = _subscription(context, order, split_slice)
                 for piece in shared.values(partial(self.source.pieces, split), start["piece"]):
-                    yield PieceTask(piece, split_slice, start, shared.part(start["piece"]))
+                    part = shared.part(start["piece"])
+                    yield PieceTask(piece, split_slice, start, part, charge_since(started))
+                    started = clock()
                     start = {"portion": number, "piece": start["piece"] + 1, "blocks": 0}
             start = {"portion": number + 1, "piece": 0, "blocks": 0}
         context.runner.progress[context.address] = 1.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from abc import ABC, abstractmethod
@@ -16,7 +17,7 @@ from shardpipe.engine.protocols.stage import RecordStage, Stage
 from shardpipe.engine.protocols.step import State as State
 from shardpipe.engine.protocols.step import Step as Step
 from shardpipe.engine.protocols.step import Steps as Steps
-from shardpipe.engine.protocols.timing import timed
+from shardpipe.engine.protocols.timing import charge_since, clock
 
 ENDLESS = 2**62
 """In place of a count that has no end."""
@@ -177,17 +178,24 @@ def _timing_itself(run: Callable[[Node, Context, State], Steps]) -> Callable[...
     @functools.wraps(run)
     def timed_run(node: Node, context: Context, state: State) -> Steps:
         labels = [] if node.is_indexed else [label for label, _ in node.operators()]
-
-        def charge(step: Step, seconds: float) -> Step:
-            for count in reversed(step.counts):
-                if count.stage in labels and count.kind not in ("source", "record"):
-                    count.seconds += seconds
-                    break
-            return step
-
-        return timed(run(node, context, state), charge)
+        return _timed(run(node, context, state), labels)
 
     return timed_run
+
+
+def _timed(steps: Steps, labels: list[str]) -> Steps:
+    with contextlib.closing(steps):
+        started = clock()
+        for step in steps:
+            seconds = charge_since(started)
+            for count in reversed(step.counts):
+                if count.kind not in ("source", "record") and count.stage in labels:
+                    count.seconds += seconds
+                    break
+            yield step
+            del step  # so that the next block can reuse its memory
+            started = clock()
+        charge_since(started)
 
 
 def keep_stride(step: Step, consumer: Consumer, first: int) -> Step:

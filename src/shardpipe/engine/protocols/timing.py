@@ -1,67 +1,59 @@
-"""How long each source and stage takes. The clock is read once a block, never once a record."""
+"""How long each source and stage takes. The clock is read once a block, never once a record.
+
+With trivial stages a block takes under a millisecond, in which a wrapping generator or a
+`contextmanager` shows. So the timed code calls these functions itself.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import threading
-import time
-from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from time import perf_counter, process_time
 
-Item = TypeVar("Item")
-
-_END: Any = object()
 _FIRST_SAMPLED, _SAMPLE_EVERY = 16, 13
 
 
-class _Inner(threading.local):
+class _Charged(threading.local):
     seconds = 0.0
-    """What the timed generators under the running one have taken."""
+    """All that `charge_since` has given on this thread."""
 
 
-_inner = _Inner()
+_charged = _Charged()
 
 
-def timed(
-    items: Generator[Item, None, None], charge: Callable[[Item, float], Item]
-) -> Generator[Item, None, None]:
-    """Give `charge(item, seconds)` for each item, with the time that it took to make.
+def clock() -> float:
+    """A thread's own clock. It skips the time that was charged, such as that of a node's input."""
+    return perf_counter() - _charged.seconds
 
-    Time inside another timed generator, such as a node's input, is that one's alone.
-    """
-    with contextlib.closing(items):
-        while True:
-            outer, _inner.seconds, started = _inner.seconds, 0.0, time.perf_counter()
-            item = next(items, _END)
-            elapsed = time.perf_counter() - started
-            own, _inner.seconds = elapsed - _inner.seconds, outer + elapsed
-            if item is _END:
-                return
-            yield charge(item, own)
-            del item  # so that the next block can reuse its memory
+
+def charge_since(started: float) -> float:
+    """The seconds since this thread's `clock` gave `started`. No caller further out counts them."""
+    charged = _charged.seconds
+    seconds = perf_counter() - charged - started
+    _charged.seconds = charged + seconds
+    return seconds
 
 
 @dataclass
 class Waits:
-    """The time for which a training loop stood still."""
+    """The time for which a training loop stood still, which is that inside `with`."""
 
     seconds: float = 0.0
     count: int = 0
     sampled_seconds: float = 0.0
     cpu_seconds: float = 0.0
     """What all threads of this process computed in the waits that were sampled."""
+    _started: float = 0.0
+    _cpu: float | None = None
 
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        started, self.count = time.perf_counter(), self.count + 1
+    def __enter__(self) -> None:
+        self._started, self.count = perf_counter(), self.count + 1
         is_sampled = self.count <= _FIRST_SAMPLED or not self.count % _SAMPLE_EVERY
         # Linux may give the core away when the CPU clock is read, while this thread has the GIL.
-        cpu = time.process_time() if is_sampled else None
-        try:
-            yield
-        finally:
-            self.seconds += (seconds := time.perf_counter() - started)
-            if cpu is not None:
-                self.cpu_seconds += time.process_time() - cpu
-                self.sampled_seconds += seconds
+        self._cpu = process_time() if is_sampled else None
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds += (seconds := perf_counter() - self._started)
+        if self._cpu is not None:
+            self.cpu_seconds += process_time() - self._cpu
+            self.sampled_seconds += seconds
