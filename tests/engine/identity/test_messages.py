@@ -190,3 +190,29 @@ def test_an_edit_between_blocks_is_exact_and_does_not_warn(steps):
     assert len(list(itertools.islice(loader, steps))) == steps
     edited.load_state_dict(loader.state_dict(), allow_changes=True)
     assert list(edited) == [n for n in range(50 if steps else 0, 150) if n % 10 >= 5]
+
+
+class StopsOnce:
+    has_stopped = False
+
+    def __fingerprint__(self):
+        return "stops once"
+
+    def __call__(self, batch):
+        if batch[0] > 30 and not StopsOnce.has_stopped:
+            StopsOnce.has_stopped = True
+            raise KeyboardInterrupt
+        return {"first": batch[0]}
+
+
+def test_an_edited_conversion_warns_too(tmp_path, monkeypatch):
+    def write(least, **options):
+        rows = sp.from_iterable(range(9)).flat_map(lambda n: range(10 * n, 10 * n + 10))
+        pipe = rows.filter(lambda n: n % 10 >= least).batch(7, collate=list).map(StopsOnce())
+        return pipe.write(sp.ParquetSink(tmp_path / "out"), workers=0, commit_interval=0, **options)
+
+    monkeypatch.setattr(StopsOnce, "has_stopped", False)
+    with pytest.raises(KeyboardInterrupt):
+        write(2)
+    with pytest.warns(sp.ShardpipeWarning, match="skipped or repeated.*delete its work folder"):
+        assert write(5, allow_changes=True).resumed_at

@@ -34,15 +34,16 @@ class _DrainJob:
 
     def __call__(self, item: _Window, store: BlockStore) -> Iterator[StagedStep]:
         blocks, epoch = [store.load(staged) for staged in item.blocks], self.fused.epoch
+        window = Block.concat(blocks)
         outputs, used, memo = drain_window(
-            self.label, self.stage, blocks, item.memo, not item.foreseen, epoch
+            self.label, self.stage, window, len(blocks), item.memo, not item.foreseen, epoch
         )
         if item.foreseen and (used, memo) != item.foreseen:
             error = ValueError(
                 f"its used and memo are {used, memo}, where {item.foreseen} were due"
             )
             context = StageContext(self.label, self.stage.kind, epoch)
-            raise context.failure(error, Block.concat(blocks).origins)
+            raise context.failure(error, window.origins)
         for block, count in outputs:
             is_stored = block is blocks[0] and not self.fused.weighs
             yield from self.fused.steps(

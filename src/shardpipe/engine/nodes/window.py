@@ -64,13 +64,15 @@ def due_windows(
 def drain_window(
     label: str,
     stage: WindowStage,
-    blocks: Sequence[Block],
+    window: Block,
+    blocks: int,
     memo: Any,
     last: bool,
     epoch: int,
     sizes: Sequence[int] = (),
 ) -> DrainedWindow:
-    context, window = StageContext(label, stage.kind, epoch), Block.concat(blocks)
+    """Drain a window that came in so many `blocks`."""
+    context = StageContext(label, stage.kind, epoch)
     with context.error_context(window.origins):
         output, used, memo = stage.drain(window, memo, last, context)
         if last and used != len(window):
@@ -78,7 +80,7 @@ def drain_window(
     context.count.rows_in, context.count.rows_out = used, len(output)
     context.count.unsent = len(output)
     # As many blocks go out as came in, so that later stages still run in parallel.
-    size = stage.block_rows or max(1, -(-len(output) // len(blocks)))
+    size = stage.block_rows or max(1, -(-len(output) // blocks))
     starts = itertools.accumulate(sizes[:-1]) if sizes else range(size, len(output), size)
     outputs = []
     for start, stop in itertools.pairwise(
@@ -130,20 +132,20 @@ class WindowNode(Node):
         """Yield those steps of one window that follow `start`. Returns the state after it."""
         given, skip, stage = start["blocks"], start.get("skip", 0), self.stage
         blocks, before = buffer.blocks(buffer.rows), {**start, "feed": buffer.state()}
-        blocks = [Block.concat(blocks), *[EMPTY] * (len(blocks) - 1)]  # joined once for all uses
-        sizes = start.get("sizes", ())
+        window, came_in, sizes = Block.concat(blocks), len(blocks), start.get("sizes", ())
+        del blocks
         outputs, used, memo = drain_window(
-            self.stage_label, stage, blocks, start["memo"], buffer.ended, epoch, sizes
+            self.stage_label, stage, window, came_in, start["memo"], buffer.ended, epoch, sizes
         )
         edges = offsets_of([len(block) for block, _ in outputs]).tolist()
         bookmarks, restarts = None, {}
         if edges[-1] and (inner := buffer.bookmarks()):
-            starts = stage.starts(blocks[0], start["memo"], edges[-1])
+            starts = stage.starts(window, start["memo"], edges[-1])
             memos = start["memo"], memo
             bookmarks = WindowBookmarks(inner, memos, used, edges[-1], starts, buffer.ended)
         elif edges[-1] and not skip and (newest := buffer.restart()):
-            restarts = _restarts(newest, stage.starts(blocks[0], start["memo"], edges[-1]), edges)
-        del blocks
+            restarts = _restarts(newest, stage.starts(window, start["memo"], edges[-1]), edges)
+        del window
         buffer.use(used)
         counts, after = buffer.counts(), _state(buffer, memo, max(skip - edges[-1], 0))
         for number, (block, count) in enumerate(outputs[given:], given + 1):

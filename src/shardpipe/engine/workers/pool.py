@@ -101,11 +101,12 @@ class Pool:
         is_worker = self._turn.task is not None
         while True:
             with self._monitor:
-                self._monitor.wait_for(lambda: unless() or not gate.is_held or next_turn())
-                if (is_done := unless()) or not gate.is_held:
+                task = self._monitor.wait_for(lambda: unless() or not gate.is_held or next_turn())
+                if not isinstance(task, Task):
+                    is_done = unless()  # once true, it stays so
                     gate.is_held |= not is_done
                     break
-                task = self._claim(next_turn())
+                self._claim(task)
             self._advance(task)
         try:
             yield
@@ -155,11 +156,13 @@ class Pool:
             with self._monitor:
                 queue.is_awaited = True
                 queue.follow(self._turn.task)
-                self._monitor.wait_for(lambda: queue.is_closed or queue.has_news or next_turn())
+                task = self._monitor.wait_for(
+                    lambda: queue.is_closed or queue.has_news or next_turn()
+                )
                 if queue.is_closed:
                     raise _Cancelled
-                if not queue.has_news:
-                    task = self._claim(next_turn())
+                if isinstance(task, Task):
+                    self._claim(task)
                 else:
                     queue.is_awaited = False
                     if not queue.tasks:
@@ -175,12 +178,10 @@ class Pool:
                     continue
             self._advance(task)
 
-    def _claim(self, task: Task | None) -> Task:
-        assert task is not None
+    def _claim(self, task: Task) -> None:
         task.reserved_bytes = 0 if task is task.queue.fetcher else task.queue.latest_result_bytes
         self._schedule.held_bytes += task.reserved_bytes
         task.thread, task.has_started = threading.get_ident(), True
-        return task
 
     def _advance(self, task: Task) -> None:
         """Take a turn that this thread has claimed."""

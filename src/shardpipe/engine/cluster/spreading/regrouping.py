@@ -32,8 +32,10 @@ def regrouped(node: WindowNode, steps: ScatteredSteps, epoch: int) -> ScatteredS
             if not is_due:
                 yield ScatteredStep([], buffer.counts())
                 continue
+            blocks = buffer.blocks(buffer.rows)
+            window = Block.concat(blocks)
             outputs, used, _ = drain_window(
-                node.stage_label, node.stage, buffer.blocks(buffer.rows), None, buffer.ended, epoch
+                node.stage_label, node.stage, window, len(blocks), None, buffer.ended, epoch
             )
             buffer.use(used)
             counts = buffer.counts()

@@ -97,7 +97,7 @@ def _window_steps(node: WindowNode, context: Context, state: State) -> Steps:
         for _ in due_windows(buffer, stage, is_filled=given > 0):
             while buffer.rows >= (1 if buffer.ended else stage.size):
                 rows = buffer.take(min(stage.size, buffer.rows))
-                drained = drain_window(label, stage, [rows], None, True, context.epoch)
+                drained = drain_window(label, stage, rows, 1, None, True, context.epoch)
                 yield step(drained.outputs[0][0])
 
 
