@@ -25,6 +25,11 @@ def blosc():
             for level, shuffle, block in ((0, 0, 0), (1, 0, 256), (1, 1, 256), (5, 1, 0)):
                 yield Blosc(codec, level, shuffle, block).encode((np.arange(600) % 7).astype(dtype))
         yield Blosc(codec, 1, 1, 2**16).encode(np.zeros(70_000, "u4"))
+    rng = np.random.default_rng(0)
+    for gap in (150, 400):  # noise between short repeats, which has a decoder of its own
+        noise = rng.integers(0, 256, (20, gap), "u1")
+        noise[:, -12:] = 7
+        yield Blosc("lz4hc", 5, 0).encode(noise)
 
 
 def csv():
@@ -33,6 +38,7 @@ def csv():
 
 
 def json_lines():
+    yield json.dumps({"text": 'a "long"\ttext \\ of many windows\n' * 20}).encode()
     for escapes in (True, False):
         for text in generated_texts(10):
             rows = [{"text": x, "n": [1.5, {"a": "]"}], "ok": None} for x in (text, None, "")]

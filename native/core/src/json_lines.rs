@@ -5,6 +5,8 @@
 
 use wide::u8x64;
 
+use crate::vectors::with_widest_vectors;
+
 /// The values of one key.
 pub enum Values {
     /// Strings and nulls, in Arrow's layout.
@@ -192,6 +194,10 @@ impl<'a> Scanner<'a> {
                 specials &= u64::MAX.unbounded_shl((self.at - start) as u32);
             }
             self.copy_until(self.at.max(start + WINDOW), out);
+            self.at += with_widest_vectors(
+                #[inline(always)]
+                || unescape_plain_text(&self.data[self.at..], out),
+            );
         }
     }
 
@@ -244,6 +250,32 @@ static ESCAPED: [Option<u8>; 256] = {
     }
     table
 };
+
+/// Decodes whole windows in which each special byte begins an escape of one letter, and returns
+/// how many bytes it has read. Such are most of a long text.
+#[inline(always)]
+fn unescape_plain_text(data: &[u8], out: &mut Vec<u8>) -> usize {
+    let (mut read, mut decoded) = (0, [0; 2 * WINDOW + 1]);
+    while let Some(input) = data[read..].first_chunk::<{ 2 * WINDOW + 1 }>() {
+        let (mut specials, mut from, mut to) = (special_bytes(input), 0, 0);
+        while specials != 0 {
+            let at = specials.trailing_zeros() as usize;
+            let (b'\\', Some(meaning)) = (input[at], ESCAPED[usize::from(input[at + 1])]) else {
+                return read;
+            };
+            decoded[to..to + WINDOW].copy_from_slice(&input[from..from + WINDOW]);
+            to += at - from;
+            decoded[to] = meaning;
+            (from, to, specials) = (at + 2, to + 1, specials & !(3 << at));
+        }
+        decoded[to..to + WINDOW].copy_from_slice(&input[from..from + WINDOW]);
+        let length = out.len() + to + WINDOW.saturating_sub(from);
+        out.extend_from_slice(&decoded[..WINDOW]);
+        out.truncate(length);
+        read += from.max(WINDOW);
+    }
+    read
+}
 
 /// A bit for each quote, backslash or control character in the first window, or past the end.
 #[inline(always)]
