@@ -10,6 +10,7 @@ import argparse
 import compileall
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -140,8 +141,15 @@ def run_gigatoken(tokenizer: str, texts: str, dtype: str, own_threads: bool) -> 
     return _digest_by_hand(dtype)
 
 
-def run_floor(tokenizer: str, texts: str, dtype: str) -> str:
-    """The same loop over our own cleaning and encoding, with no engine round them."""
+def _our_documents(tokenizer: str) -> Callable[[Any], tuple[Any, Any]]:
+    import numpy as np
+    import pyarrow.compute as pc
+
+    from shardpipe import lazy_torch
+
+    lazy_torch.defer()
+    from shardpipe.text.cleaning import clean_texts
+    from shardpipe.text.tokenizer import Tokenizer
 
     def documents(column: Any) -> tuple[Any, Any]:
         column = clean_texts(column)
@@ -150,18 +158,31 @@ def run_floor(tokenizer: str, texts: str, dtype: str) -> str:
         ids, offsets = loaded.encode_documents(column, threads=1)[:2]
         return ids, np.diff(offsets)
 
+    loaded = Tokenizer.from_pretrained(tokenizer)
+    return documents
+
+
+def run_floor(tokenizer: str, texts: str, dtype: str) -> str:
+    """The same loop over our own cleaning and encoding, with no engine round them."""
     with timed():
-        import numpy as np
-        import pyarrow.compute as pc
+        _convert_files(texts, _our_documents(tokenizer))
+    return _digest_by_hand(dtype)
 
-        from shardpipe import lazy_torch
 
-        lazy_torch.defer()
-        from shardpipe.text.cleaning import clean_texts
-        from shardpipe.text.tokenizer import Tokenizer
+def run_without_encoding(tokenizer: str, texts: str, dtype: str) -> str:
+    """The loop with its ids at hand. It only reads, compresses and syncs, and imports nothing."""
 
-        loaded = Tokenizer.from_pretrained(tokenizer)
-        _convert_files(texts, documents)
+    def name_of(column: Any) -> tuple[int, str]:
+        return len(column), column[0].as_py()
+
+    def remembered(column: Any) -> tuple[Any, Any]:
+        return made.setdefault(name_of(column), documents(column))
+
+    documents, made = _our_documents(tokenizer), {}
+    _convert_files(texts, remembered)
+    shutil.rmtree(OUTPUT)
+    with timed():
+        _convert_files(texts, lambda column: made[name_of(column)])
     return _digest_by_hand(dtype)
 
 
@@ -188,6 +209,7 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
                 texts = prepared(options.corpus or large_corpus(), options)
                 contenders = [Contender("shardpipe", run_shardpipe), *_peers(options)]
                 contenders.append(Contender("floor, by hand with our tokenizer", run_floor))
+                contenders.append(Contender("floor, with no encoding", run_without_encoding))
                 files = {"tokenizer": tokenizer_file(label), "texts": str(stored(texts, suffix))}
                 yield Case(title, texts.megabytes, "MB", contenders, {**files, "dtype": dtype})
 

@@ -97,7 +97,7 @@ _Spans = tuple[_Numbers, _Numbers, _Numbers]
 
 def map_file(path: str) -> _Bytes: ...
 def compress_frames(
-    data: _Bytes, frame_bytes: int, level: int, threads: int
+    data: _Bytes, frame_bytes: int, id_bytes: int, level: int, threads: int
 ) -> tuple[_Bytes, _Numbers]: ...
 def gather_offsets(
     tables: Sequence[_Numbers], shards: _Numbers, rows: _Numbers
@@ -129,6 +129,9 @@ def find_csv_rows(
     data: bytes, delimiter: int, is_quoted: bool, is_named: list[bool]
 ) -> tuple[_Numbers, _Numbers, _Numbers, int] | None: ...
 def recycled_words(words: int) -> _Numbers: ...
+
+class GzipMember:
+    def inflate(self, data: bytes, output: _Bytes) -> tuple[int, int, bool]: ...
 
 class Pieces:
     def __new__(

@@ -13,6 +13,7 @@ mod buffers;
 mod csv;
 mod curation;
 mod files;
+mod gzip;
 mod json_lines;
 mod lmdb;
 mod mixing;
@@ -30,6 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     csv::register(module)?;
     curation::register(module)?;
     files::register(module)?;
+    gzip::register(module)?;
     json_lines::register(module)?;
     lmdb::register(module)?;
     mixing::register(module)?;

@@ -50,11 +50,17 @@ fn compress_frames<'py>(
     py: Python<'py>,
     data: Bytes<'py>,
     frame_bytes: usize,
+    id_bytes: usize,
     level: i32,
     threads: usize,
 ) -> PyResult<(Array<'py, u8>, Array<'py, i64>)> {
     let data = data.as_slice()?;
-    let frames = py.detach(|| frames::compress(data, frame_bytes, level, threads))?;
+    let settings = frames::Settings {
+        frame_bytes,
+        id_bytes,
+        level,
+    };
+    let frames = py.detach(|| frames::compress(data, settings, threads))?;
     Ok((frames.bytes.into_pyarray(py), frames.sizes.into_pyarray(py)))
 }
 

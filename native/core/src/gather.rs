@@ -228,9 +228,7 @@ mod tests {
     #[test]
     fn only_a_frame_that_the_format_allows_is_decoded() {
         let content = vec![7; MAX_FRAME_BYTES];
-        let file = frames::compress(&content, content.len(), 1, 1)
-            .unwrap()
-            .bytes;
+        let file = zstd::bulk::compress(&content, 1).unwrap();
         let read = |tokens| {
             let shards = [Shard {
                 file: &file,

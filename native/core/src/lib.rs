@@ -5,7 +5,7 @@
 //!
 //! | job | modules |
 //! |---|---|
-//! | read a format | [`chunk_file`] (zarr), [`csv`], [`lmdb`], [`json_lines`], [`npz`], [`zip`] |
+//! | read a format | [`chunk_file`] (zarr), [`csv`], [`gzip`], [`lmdb`], [`json_lines`], [`npz`], [`zip`] |
 //! | write and read token shards | [`frames`], [`gather`] |
 //! | order and deduplicate rows | [`permutation`], [`keys`] |
 //! | mix and pack records | [`mixing`], [`packing`], [`pieces`] |
@@ -22,6 +22,7 @@ pub mod csv;
 pub mod float16;
 pub mod frames;
 pub mod gather;
+pub mod gzip;
 pub mod json_lines;
 pub mod keys;
 pub mod lmdb;

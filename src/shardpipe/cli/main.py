@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import shlex
 import sys
@@ -17,6 +18,7 @@ from shardpipe.storage.urls import redact
 # Each is a module here, with `register(commands)`. It imports what it needs only when it runs.
 _COMMAND_MODULES = ("demo", "lmdb", "pairs", "rechunk", "tokenize", "convert", "verify", "inspect")
 _COMMANDS_WITHOUT_TENSORS = ("tokenize", "verify")
+_OBJECTS_BETWEEN_SWEEPS = 50_000  # the default of 700 sweeps what the imports make, many times
 _INTERRUPTED = 130
 
 
@@ -36,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A caller that passes `argv` may go on to train, and needs pipes that are torch datasets.
     if argv is None and words and words[0] in _COMMANDS_WITHOUT_TENSORS:
         lazy_torch.defer()
+        gc.set_threshold(_OBJECTS_BETWEEN_SWEEPS)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         args = build_parser().parse_args(words)

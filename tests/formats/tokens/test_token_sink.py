@@ -232,3 +232,22 @@ def test_the_tokenizer_travels_with_the_shards(tmp_path):
     assert (reader.dtype, reader.tokenizer.eos_id, reader.tokenizer.pad_id) == ("uint16", 3, 4)
     assert reader.tokenizer.decode(reader[0]["input_ids"]) == tokenizer.decode([2, 1, 0])
     assert store(tmp_path / "bare", documents(1, 3)).tokenizer is None
+
+
+def zipf_ids(rng, count, vocabulary):
+    """Phrases of a few ids, of which some are common, as in text."""
+    phrases = [rng.integers(0, vocabulary, rng.integers(1, 6)) for _ in range(20_000)]
+    return np.concatenate([phrases[at] for at in rng.zipf(1.1, count) % 20_000])[:count]
+
+
+@pytest.mark.parametrize("vocabulary", [4, 256, 50_000, 150_000])
+def test_frames_are_plain_zstd_and_about_as_small_as_its_own(tmp_path, vocabulary):
+    ids = zipf_ids(np.random.default_rng(0), 5 * 2**15 + 77, vocabulary)
+    dtype = "uint32" if vocabulary > 2**16 else "uint16"
+    rows = [{"input_ids": row} for row in np.array_split(ids, 50)]
+    sp.from_iterable(rows).write(sp.TokenSink(tmp_path / "out", dtype=dtype))
+    stored, plain = tmp_path / "out" / "shard_00000.bin.zst", ids.astype(dtype)
+    with zstandard.open(stored) as frames:
+        assert frames.read() == plain.tobytes()
+    own = [zstandard.compress(plain[at : at + 2**15], 3) for at in range(0, len(ids), 2**15)]
+    assert stored.stat().st_size < 1.08 * sum(map(len, own))

@@ -19,7 +19,8 @@ const LAST_QUICK_LEVEL: i32 = 3;
 const FRAMES_PER_THREAD: usize = 8;
 
 /// A new one has tables to allocate and clear. Nothing waits for this lock, which a fork may copy.
-static SPARE_COMPRESSORS: Mutex<Vec<(Compressor<'static>, TokenCompressor)>> = Mutex::new(Vec::new());
+static SPARE_COMPRESSORS: Mutex<Vec<(Compressor<'static>, TokenCompressor)>> =
+    Mutex::new(Vec::new());
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -60,7 +61,11 @@ pub fn compress(data: &[u8], settings: Settings, threads: usize) -> io::Result<F
 }
 
 fn compress_in_turn(data: &[u8], settings: Settings) -> io::Result<Frames> {
-    let Settings { frame_bytes, id_bytes, level } = settings;
+    let Settings {
+        frame_bytes,
+        id_bytes,
+        level,
+    } = settings;
     let spare = SPARE_COMPRESSORS
         .try_lock()
         .ok()
@@ -104,7 +109,11 @@ mod tests {
 
     fn of_bytes(frame_bytes: usize, level: i32) -> Settings {
         let id_bytes = 1;
-        Settings { frame_bytes, id_bytes, level }
+        Settings {
+            frame_bytes,
+            id_bytes,
+            level,
+        }
     }
 
     /// New ids between repeats of every length and distance.
@@ -128,7 +137,11 @@ mod tests {
         let mut found_here = 0;
         for (seed, id_bytes) in (0..120).zip([2, 4].into_iter().cycle()) {
             let (data, frame_bytes, level) = (ids(seed, id_bytes), id_bytes << 15, 3);
-            let settings = Settings { frame_bytes, id_bytes, level };
+            let settings = Settings {
+                frame_bytes,
+                id_bytes,
+                level,
+            };
             let Frames { bytes, sizes } = compress(&data, settings, 1).unwrap();
             let mut rest = &bytes[..];
             for (content, size) in data.chunks(frame_bytes).zip(sizes) {
@@ -137,7 +150,8 @@ mod tests {
                 decode(frame, &mut decoded).unwrap();
                 assert!(decoded == content, "seed {seed}");
                 let mut alone = Vec::with_capacity(2 * frame_bytes);
-                if let Some(()) = TokenCompressor::default().compress(content, id_bytes, &mut alone) {
+                if let Some(()) = TokenCompressor::default().compress(content, id_bytes, &mut alone)
+                {
                     assert!(alone == frame, "seed {seed}");
                     found_here += 1;
                 }
@@ -152,7 +166,8 @@ mod tests {
 
     #[test]
     fn threads_do_not_change_the_bytes() {
-        let [one, many] = [1, 5].map(|threads| compress(&sample(), of_bytes(64, 3), threads).unwrap());
+        let [one, many] =
+            [1, 5].map(|threads| compress(&sample(), of_bytes(64, 3), threads).unwrap());
         assert_eq!(one.sizes.len(), 79);
         assert_eq!((one.bytes, one.sizes), (many.bytes, many.sizes));
     }
@@ -166,7 +181,11 @@ mod tests {
                 compressor.include_checksum(true).unwrap();
                 compressor.compress(content).unwrap()
             });
-            assert!(frames.eq(compress(&data, of_bytes(frame_bytes, level), 1).unwrap().bytes));
+            assert!(
+                frames.eq(compress(&data, of_bytes(frame_bytes, level), 1)
+                    .unwrap()
+                    .bytes)
+            );
         }
     }
 

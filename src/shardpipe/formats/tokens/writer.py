@@ -95,7 +95,9 @@ class ShardFiles:
         if len(ids):
             frame_bytes = self._encoding.frame_tokens * ids.itemsize
             data = ids.view(np.uint8)
-            frames, sizes = _native.compress_frames(data, frame_bytes, self._level, self._threads)
+            frames, sizes = _native.compress_frames(
+                data, frame_bytes, ids.itemsize, self._level, self._threads
+            )
             self._file.append(frames)
             self._frame_sizes.extend(sizes)
 

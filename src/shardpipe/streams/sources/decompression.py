@@ -15,8 +15,10 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import IO, Any
 
+import numpy as np
 import zstandard
 
+from shardpipe import _native
 from shardpipe.errors import InputError, Reject
 from shardpipe.storage.inputs import InputFile
 from shardpipe.streams.sources.files import DAMAGED
@@ -26,7 +28,6 @@ MAGIC_BYTES = 10
 """How much of a file tells its compression."""
 
 _CHUNK_BYTES = 2**18
-_GZIP_FRAMING = 16 + zlib.MAX_WBITS
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE_MAGICS = tuple(bytes([0x50 + kind]) + b"\x2a\x4d\x18" for kind in range(16))
 _ZSTD_WINDOW_BYTES = 2**31  # what `zstd --long=31` needs
@@ -93,20 +94,21 @@ def _decoded(open_with: Callable[..., Any], stream: IO[bytes]) -> Iterator[bytes
 
 
 def _gunzip(stream: IO[bytes]) -> Iterator[bytes]:
-    # The gzip module takes the GIL back every few kilobytes.
-    data = b""
+    data, room = b"", np.empty(4 * _CHUNK_BYTES, np.uint8)
     while data := data or stream.read(_CHUNK_BYTES):
         if not (data := data.lstrip(b"\0")):  # tapes and some tools pad a member
             continue
-        member = zlib.decompressobj(_GZIP_FRAMING)
-        while not member.eof:
+        member, has_ended = _native.GzipMember(), False
+        while not has_ended:
             data = data or stream.read(_CHUNK_BYTES)
-            chunk = member.decompress(data, 4 * _CHUNK_BYTES)
-            if not (data or chunk or member.eof):
+            try:
+                read, written, has_ended = member.inflate(data, room)
+            except ValueError as error:
+                raise zlib.error(error) from None
+            if not (data or written or has_ended):
                 raise EOFError
-            yield chunk
-            data = member.unconsumed_tail
-        data = member.unused_data
+            yield room[:written].tobytes()
+            data = data[read:]
 
 
 def _unzstd(stream: IO[bytes]) -> Iterator[bytes]:
