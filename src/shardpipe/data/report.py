@@ -206,7 +206,8 @@ class Report:
             told.add(TOKENS_CUT)
             messages.append(
                 f"truncation cut {self._cut_in_words()}. To keep them, raise --max-length "
-                "(max_length= in Python), or set it to 0 for no limit."
+                "(max_length= in Python), or set it to 0 for no limit. In pack_documents, pass "
+                'overlong="split".'
             )
         return messages
 

@@ -86,6 +86,7 @@ def test_a_conversion_times_its_stages_and_stores_no_time(tmp_path):
         ("map(f)", 2, 1, 5, 0, "try processes=True"),
         ("map(f)", 2, 2, 5, 0, "try workers=4"),
         ("map(f)", 4, 4, 5, 0, "every core has a worker"),
+        ("stream", 4, 4, 5, 0, "storing the data uncompressed"),
         ("stream", 2, 0.1, 5, 0, "stream is the bottleneck: it mostly waits"),
         ("stream", 2, 1, 5, 0, "try workers=4"),
         ("pack", 2, 1, 5, 0, "pack is the bottleneck: it runs on one thread"),

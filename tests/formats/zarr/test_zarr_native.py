@@ -181,3 +181,10 @@ def test_helpers_sleep_when_idle_and_a_worker_has_none(large, tmp_path):
     options = {"num_workers": 1, "multiprocessing_context": "fork"}
     chunks, helpers = zip(*DataLoader(reader, collate_fn=with_helper_count, **options), strict=True)
     assert np.array_equal([chunk.numpy() for chunk in chunks], data) and not any(helpers)
+
+
+def test_an_empty_chunk_is_called_cut_short(tmp_path):
+    add_array(new_group(tmp_path), "x", np.ones((2, 3000)), 2, **{COMPRESSOR: Blosc()})
+    (tmp_path / "x" / "0.0").write_bytes(b"")
+    with pytest.raises(sp.DamagedDataError, match="cut short, at 0 bytes"):
+        sp.ZarrReader(tmp_path)[0]

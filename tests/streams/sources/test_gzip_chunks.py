@@ -60,3 +60,8 @@ def test_chunks_end_where_those_of_zlib_do(monkeypatch, size):
         assert outcome(decompression._gunzip(io.BytesIO(data))) == expected, case
         endings.add(expected[1])
     assert endings == {None, EOFError, zlib.error}
+
+
+def test_other_data_after_a_member_is_named():
+    with pytest.raises(zlib.error, match="other data after a member"):
+        list(decompression._gunzip(io.BytesIO(gzip.compress(b"text") + b"junk")))

@@ -2,6 +2,8 @@ import itertools
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import xxhash
@@ -240,3 +242,28 @@ def test_packing_refuses_to_mix_splits(verb):
         list(getattr(pipe, verb)(4))
     (row,) = getattr(pipe.filter(lambda record: record["split"] == "train"), verb)(2)
     assert row["input_ids"].tolist() == [1, 2]
+
+
+PLAIN = {"input_ids": [1, 2, 3]}
+MASKED = {"labels": [-100, -100, -100, 7], "attention_mask": [0, 1, 1, 1]}
+
+
+@pytest.mark.parametrize("verb", ["pack", "pack_documents"])
+@pytest.mark.parametrize("name", MASKED)
+@pytest.mark.parametrize("form", ["absent", "last", "none", "parquet"])
+def test_a_mask_that_only_some_records_have_is_refused(tmp_path, verb, name, form):
+    plain = PLAIN if form in ("absent", "last") else {**PLAIN, name: None}
+    records = [plain, {"input_ids": [4, 5, 6, 7], name: MASKED[name]}]
+    pipe = sp.from_iterable(records[::-1] if form == "last" else records)
+    if form == "parquet":
+        pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+        pipe = sp.read_parquet(tmp_path / "a.parquet")
+    with pytest.raises(sp.SchemaError, match=f"has {name}, but .* has none"):
+        list(getattr(pipe, verb)(7))
+
+
+def test_text_with_the_advised_labels_mixes_with_chats():
+    text = sp.from_iterable([PLAIN]).map(lambda row: {**row, "labels": row["input_ids"]})
+    chats = sp.from_iterable([{"input_ids": [4, 5, 6, 7], "labels": MASKED["labels"]}])
+    (row,) = sp.mix([text, chats]).pack_documents(7)
+    assert sorted(x for x in row["labels"].tolist() if x != -100) == [2, 3, 7]

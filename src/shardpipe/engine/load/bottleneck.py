@@ -68,6 +68,8 @@ def _advice(stage: StageReport, runner: Runner, *, is_random: bool) -> str:
             return "it keeps only one core busy, as Python code does, so try processes=True"
     if workers < cores:
         return f"try workers={cores}"
+    if stage.name.partition("#")[0] == "stream":  # its rows are stored already
+        return "every core has a worker, so try more cores, or storing the data uncompressed"
     if is_random:  # stored output would be the same in every epoch
         return "every core has a worker, so try more cores, or storing its input smaller"
     return "every core has a worker, so try storing its output once with write()"

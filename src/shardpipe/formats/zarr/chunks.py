@@ -117,6 +117,8 @@ class ChunkCodec:
     def _declared_size(self, data: Any) -> int | None:
         name = self.compressor and self.compressor["id"]
         if name == "blosc":
+            if len(data) < _BLOSC_HEADER.size:
+                raise ValueError(f"it is cut short, at {len(data)} bytes")
             size, stored = _BLOSC_HEADER.unpack_from(data)
             _expect("stored bytes", len(data), stored)  # Blosc would read past the end
             return int(size)

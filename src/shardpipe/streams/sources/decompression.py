@@ -28,6 +28,7 @@ MAGIC_BYTES = 10
 """How much of a file tells its compression."""
 
 _CHUNK_BYTES = 2**18
+_GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE_MAGICS = tuple(bytes([0x50 + kind]) + b"\x2a\x4d\x18" for kind in range(16))
 _ZSTD_WINDOW_BYTES = 2**31  # what `zstd --long=31` needs
@@ -98,6 +99,8 @@ def _gunzip(stream: IO[bytes]) -> Iterator[bytes]:
     while data := data or stream.read(_CHUNK_BYTES):
         if not (data := data.lstrip(b"\0")):  # tapes and some tools pad a member
             continue
+        if len(data) > 1 and not data.startswith(_GZIP_MAGIC):
+            raise zlib.error("there is other data after a member")
         member, has_ended = _native.GzipMember(), False
         while not has_ended:
             data = data or stream.read(_CHUNK_BYTES)

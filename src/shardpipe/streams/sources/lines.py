@@ -176,7 +176,8 @@ def stream_lines(file: InputFile, encoding: str | None) -> Iterator[Lines | Unre
         if line > 1 and isinstance(damage, CorruptStream):
             raise InputError(
                 f"{file.name} cannot be trusted, nor can the {line - 1:,} lines read from it: "
-                f"{damage.detail}"
+                f"{damage.detail} A conversion may have stored those lines: delete its work "
+                "folder, and do not resume it with allow_changes."
             ) from None
         yield Unreadable(Origins.at(place, [line]), damage.reason, damage.detail)
 

@@ -13,7 +13,7 @@ from shardpipe.data.columns import Columns, Indices, offsets_of
 from shardpipe.data.runs import rows_under
 from shardpipe.engine.protocols.stage import Drained, StageContext, WindowStage
 from shardpipe.streams.stages.splitting import refuse_mixed_splits
-from shardpipe.streams.stages.token_rows import IDS, LABELS, token_columns
+from shardpipe.streams.stages.token_rows import IDS, LABELS, refuse_partial_masks, token_columns
 from shardpipe.text.labels import has_target
 
 
@@ -32,6 +32,7 @@ class Pack(WindowStage):
     def drain(self, window: Block, memo: Any, last: bool, context: StageContext) -> Drained:
         """The memo is how many tokens of the first document are in earlier rows."""
         refuse_mixed_splits(window)
+        refuse_partial_masks(window)
         tokens = token_columns(window)
         documents = tokens[IDS].offsets
         start, total = memo or 0, int(documents[-1])

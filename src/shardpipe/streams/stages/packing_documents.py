@@ -19,6 +19,7 @@ from shardpipe.streams.stages.token_rows import (
     first_tokens,
     note_truncation,
     places,
+    refuse_partial_masks,
     token_columns,
 )
 from shardpipe.text.labels import IGNORED, has_target
@@ -71,6 +72,7 @@ class PackDocuments(WindowStage):
 
     def _pieces(self, documents: Block, context: StageContext) -> Block:
         """The documents, or their parts, that each fit in a row and have something to learn."""
+        refuse_partial_masks(documents)
         tokens = {k: v for k, v in token_columns(documents).items() if k in (IDS, LABELS)}
         lengths, origins = tokens[IDS].lengths, documents.origins
         if self.overlong == "truncate":

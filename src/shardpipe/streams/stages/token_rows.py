@@ -44,6 +44,29 @@ def token_columns(block: Block) -> dict[str, Ragged]:
     return {name: Ragged(rows.values[shown], offsets) for name, rows in columns.items()}
 
 
+def refuse_partial_masks(block: Block) -> None:
+    """Packing goes by the first record's fields, and would train on what later ones mask."""
+    for name, filling in ((LABELS, "row['input_ids']"), (MASK, "[1] * len(row['input_ids'])")):
+        has_row = _records_with_row(block, name)
+        if any(has_row) and not all(has_row):
+            raise SchemaError(
+                f"{block.origins[has_row.index(True)]} has {name}, but "
+                f"{block.origins[has_row.index(False)]} has none. To train on all tokens of such "
+                f"records, give their pipe .map(lambda row: {{**row, '{name}': {filling}}})."
+            )
+
+
+def _records_with_row(block: Block, name: str) -> list[bool]:
+    """For each record, whether it has a row of that name. It is empty if all are surely alike."""
+    if isinstance(block.data, list):
+        values = [x.get(name) if isinstance(x, dict | Mapping) else None for x in block.data]
+    elif isinstance(column := block.data.get(name), list) or getattr(column, "null_count", 0):
+        values = column_values(block.data[name])
+    else:
+        return []
+    return [value is not None and _is_row(value) for value in values]
+
+
 def places(lengths: Indices) -> Indices:
     """For rows of these lengths laid end to end, each token's position in its row."""
     offsets = offsets_of(lengths)
