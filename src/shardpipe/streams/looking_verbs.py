@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from shardpipe.arguments import whole_number
-from shardpipe.data import tables
 from shardpipe.data.block import Block
 from shardpipe.data.report import Report
 from shardpipe.engine.nodes.indexed import IndexedNode
 from shardpipe.engine.protocols.node import Context, Runner
 from shardpipe.engine.workers.nesting import reading_inside_engine
 from shardpipe.errors import ShardpipeWarning
+from shardpipe.streams import tables
 from shardpipe.streams.base import BasePipe
 from shardpipe.streams.stages.selecting import Take
 

@@ -60,8 +60,10 @@ def _records_with_row(block: Block, name: str) -> list[bool]:
     """For each record, whether it has a row of that name. It is empty if all are surely alike."""
     if isinstance(block.data, list):
         values = [x.get(name) if isinstance(x, dict | Mapping) else None for x in block.data]
-    elif isinstance(column := block.data.get(name), list) or getattr(column, "null_count", 0):
-        values = column_values(block.data[name])
+    elif isinstance(column := block.data.get(name), list):
+        values = column
+    elif isinstance(column, pa.Array) and column.null_count:
+        values = column.tolist()
     else:
         return []
     return [value is not None and _is_row(value) for value in values]
