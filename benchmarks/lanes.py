@@ -25,17 +25,19 @@ from harness import INPUTS, Case, Contender, is_wanted, main, measure, peer_pyth
 LANES, FILES, BATCH, LENGTH = 8, 16, 4, 2048
 STEPS = (100, 1000, 100_000)
 MOST_ZEPHON_STEPS = 1000
+LONG_ROUNDS = 8
+"""One round takes under a second, much of it the first filling of each lane's memory."""
 MODEL = "openai-community/gpt2"
 WORKERS = 2
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")
 
 
-def shardpipe_loader(folder: str, tokenizer, lanes: int | None, repeats: bool, world: int = 1):
+def shardpipe_loader(folder: str, tokenizer, lanes: int | None, rounds: int | None, world: int = 1):
     import shardpipe as sp
 
     pipe = sp.read_parquet(f"{folder}/text").tokenize(tokenizer)
-    pipe = pipe.repeat() if repeats else pipe
+    pipe = pipe if rounds == 1 else pipe.repeat(rounds)
     pipe = pipe.pack(LENGTH, drop_last=True).batch(BATCH, drop_last=True).shard(lanes=lanes)
     return sp.Loader(pipe, WORKERS, rank=0, world=world)
 
@@ -87,13 +89,13 @@ def whole_pass(batches, tokens: int) -> str:
     return "all tokens but the tails"
 
 
-def shardpipe_pass(folder: str, tokens: int, lanes: int | None) -> str:
+def shardpipe_pass(folder: str, tokens: int, lanes: int | None, rounds: int = 1) -> str:
     tokenizer = our_tokenizer()
 
     def batches():
-        return (batch["input_ids"] for batch in shardpipe_loader(folder, tokenizer, lanes, False))
+        return (batch["input_ids"] for batch in shardpipe_loader(folder, tokenizer, lanes, rounds))
 
-    return whole_pass(batches, tokens)
+    return whole_pass(batches, rounds * tokens)
 
 
 def zephon_pass(folder: str, tokens: int) -> str:
@@ -117,7 +119,7 @@ def save_states(folder: str, name: str, steps: list[int], batches, state_dict) -
 
 
 def shardpipe_states(folder: str, steps: list[int]) -> str:
-    with shardpipe_loader(folder, our_tokenizer(), LANES, True) as loader:
+    with shardpipe_loader(folder, our_tokenizer(), LANES, None) as loader:
         batches = (batch["input_ids"] for batch in loader)
         return save_states(folder, "shardpipe", steps, batches, loader.state_dict)
 
@@ -141,7 +143,7 @@ def shardpipe_resume(folder: str, step: int) -> str:
     tokenizer = our_tokenizer()
 
     def resume(state):
-        loader = shardpipe_loader(folder, tokenizer, LANES, True, world=2)
+        loader = shardpipe_loader(folder, tokenizer, LANES, None, world=2)
         loader.load_state_dict(state)
         return (batch["input_ids"] for batch in loader)
 
@@ -192,6 +194,9 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
         Contender("Zephon 0.2", zephon_pass, part, python, part["tokens"] / whole["tokens"]),
     ]
     yield Case("live tokenize and pack", whole["tokens"] / 1e6, "M tokens", contenders, whole)
+    name, millions = f"live tokenize and pack, {LONG_ROUNDS} rounds", whole["tokens"] / 1e6
+    arguments = {**whole, "rounds": LONG_ROUNDS}
+    yield Case(name, LONG_ROUNDS * millions, "M tokens", contenders[:2], arguments)
 
     peer_steps = [x for x in STEPS if has_peer and (options.whole or x <= MOST_ZEPHON_STEPS)]
     for name, steps, run in (("shardpipe", STEPS, sys.executable), ("zephon", peer_steps, python)):

@@ -82,9 +82,7 @@ fn permute<'py>(
     seed: u64,
 ) -> PyResult<Bound<'py, PyArray1<i64>>> {
     let order = Permutation::new(size, seed);
-    let values: Option<Vec<_>> = (positions.as_slice()?.iter())
-        .map(|&position| Some(order.at(position as u64)? as i64))
-        .collect();
+    let values = order.at(positions.as_slice()?.iter().map(|&at| at as u64).collect());
     let values = values.ok_or_else(|| PyIndexError::new_err("position out of range"))?;
-    Ok(values.into_pyarray(py))
+    Ok(Vec::from_iter(values.into_iter().map(|value| value as i64)).into_pyarray(py))
 }

@@ -23,7 +23,7 @@ pub struct Layout {
 pub fn layout(lengths: &[i64], size: i64) -> Layout {
     let rows = best_fit(lengths, size);
     let mut items = Vec::from_iter(0..lengths.len());
-    items.sort_by_key(|&item| rows[item]);
+    items.sort_unstable_by_key(|&item| (rows[item], item));
     let mut layout = Layout::default();
     layout.shares.push(0);
     for row in items.chunk_by(|&one, &next| rows[one] == rows[next]) {
@@ -47,18 +47,22 @@ pub fn layout(lengths: &[i64], size: i64) -> Layout {
 ///
 /// Rows are numbered by their first item, so that a run does not start with the longest.
 fn best_fit(lengths: &[i64], size: i64) -> Vec<i64> {
-    let mut items = Vec::from_iter(0..lengths.len());
-    items.sort_by_key(|&item| Reverse(lengths[item]));
-    let mut rooms = BTreeSet::new();
+    let mut items = Vec::from_iter(lengths.iter().map(Reverse).zip(0..));
+    items.sort_unstable();
+    let shortest = items.last().map_or(0, |(length, _)| *length.0);
+    let (mut rooms, mut opened) = (BTreeSet::new(), 0);
     let mut rows = vec![0; lengths.len()];
-    for item in items {
-        let fullest = rooms.range((lengths[item], 0)..).next().copied();
-        let (room, row) = fullest.unwrap_or((size, rooms.len()));
-        rooms.remove(&(room, row));
-        rooms.insert((room.saturating_sub(lengths[item]), row));
+    for (Reverse(&length), item) in items {
+        let fullest = rooms.extract_if((length, 0).., |_| true).next();
+        let (room, row) = fullest.unwrap_or((size, opened));
+        opened = opened.max(row + 1);
+        let left = room.saturating_sub(length);
+        if left >= shortest {
+            rooms.insert((left, row));
+        }
         rows[item] = row;
     }
-    let (mut numbers, mut fresh) = (vec![None; rooms.len()], 0..);
+    let (mut numbers, mut fresh) = (vec![None; opened], 0..);
     let number_of = |row: usize| *numbers[row].get_or_insert_with(|| fresh.next().unwrap_or(0));
     rows.into_iter().map(number_of).collect()
 }

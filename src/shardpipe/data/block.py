@@ -181,10 +181,12 @@ class DeferredBlock(Block):
     them all. `nbytes` is what they hold until then.
     """
 
-    __slots__ = ("_made", "_make", "_nbytes")
+    __slots__ = ("_first", "_made", "_make", "_nbytes")
 
-    def __init__(self, make: Callable[[int], Any], origins: Origins, nbytes: int) -> None:
-        self._make, self.origins, self._nbytes = make, origins, nbytes
+    def __init__(
+        self, make: Callable[[int], Any], origins: Origins, nbytes: int, first: int = 0
+    ) -> None:
+        self._make, self.origins, self._nbytes, self._first = make, origins, nbytes, first
         self._made: list[Any] | None = None
 
     @property
@@ -200,20 +202,22 @@ class DeferredBlock(Block):
     def slice(self, start: int, stop: int) -> Block:
         if self._made is not None or (start == 0 and stop >= len(self)):
             return super().slice(start, stop)
-        make, origins = self._make, self.origins.take(slice(start, stop))
+        origins = self.origins.take(slice(start, stop))
         share = self._nbytes * len(origins) // max(len(self), 1)
-        return DeferredBlock(lambda at: make(start + at), origins, share)
+        return DeferredBlock(self._make, origins, share, self._first + start)
 
     def iterate(self) -> Iterator[Any]:
-        return _Making(self._make, len(self)) if self._made is None else iter(self._made)
+        if self._made is not None:
+            return iter(self._made)
+        return _Making(self._make, range(self._first, self._first + len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Block, (self.data, self.origins)
 
 
 class _Making(Iterator[Any]):
-    def __init__(self, make: Callable[[int], Any], count: int) -> None:
-        self._make, self._numbers = make, iter(range(count))
+    def __init__(self, make: Callable[[int], Any], numbers: range) -> None:
+        self._make, self._numbers = make, iter(numbers)
 
     def __next__(self) -> Any:
         return self._make(next(self._numbers))

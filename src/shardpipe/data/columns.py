@@ -31,7 +31,7 @@ _SCALARS = (int, float, type(None))
 def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> Indices:
     """The boundaries of consecutive runs: a leading 0, then the running total."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.asarray(lengths).cumsum(out=offsets[1:])
     return offsets
 
 

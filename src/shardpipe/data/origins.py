@@ -229,18 +229,17 @@ class Origins:
 
     def take(self, indices: Indices | Sequence[int] | slice) -> Origins:
         members = self._members
-        if isinstance(indices, slice):
-            table = self._table[indices]
-        else:
-            table = self._table.take(indices := np.asarray(indices, np.int64), axis=0)
-        members = members and Members(members.origins, members.spans[indices])
-        return Origins(self._places, table, members)
+        indices = indices if isinstance(indices, slice) else np.asarray(indices, np.int64)
+        members = members and Members(members.origins, _rows_of(members.spans, indices))
+        return Origins(self._places, _rows_of(self._table, indices), members)
 
     def items(self, parents: Sequence[int] | Indices, numbers: Sequence[int] | Indices) -> Origins:
         """Origins for records made from others: item `numbers[i]` of record `parents[i]`."""
-        table = self._table[np.asarray(parents, np.int64)]
-        nested = scramble(table[:, _ITEM].astype(np.uint64)) >> np.uint64(2) | np.uint64(NESTED)
-        start = np.where(table[:, _ITEM] > 0, nested.astype(np.int64), 1)
+        table = self._table.take(np.asarray(parents, np.int64), axis=0)
+        start: Any = 1
+        if self.has_items:
+            nested = scramble(table[:, _ITEM].astype(np.uint64)) >> np.uint64(2) | np.uint64(NESTED)
+            start = np.where(table[:, _ITEM] > 0, nested.astype(np.int64), 1)
         table[:, _ITEM] = start + np.asarray(numbers, np.int64)
         items = Origins(self._places, table)
         return items if self._members is None else items.made_from(self.rows_at(parents))
@@ -335,6 +334,10 @@ class OriginsWithIds(Origins):
 
     def _with(self, members: Members) -> Origins:
         return OriginsWithIds(super()._with(members), self.record_ids)
+
+
+def _rows_of(table: Indices, indices: Indices | slice) -> Indices:
+    return table[indices] if isinstance(indices, slice) else table.take(indices, axis=0)
 
 
 def _seed_text(place: Place) -> str:
