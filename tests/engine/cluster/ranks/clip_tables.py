@@ -18,7 +18,7 @@ def make_table(folder):
     (folder / "clips.csv").write_text(f"path,number\n{rows}")
 
 
-def encoded(folder, rank=0, *, log="local", table=None, dies_at=None, pixels=300_000):
+def encoded(folder, rank=0, *, log="local", table=None, dies_at=None, pixels=300_000, nap=0):
     """Four clips fill a block, so the table's one block becomes many."""
     lock = threading.Lock()  # no stage may need to be pickled
 
@@ -39,6 +39,7 @@ def encoded(folder, rank=0, *, log="local", table=None, dies_at=None, pixels=300
 
     def encode(model, batch, context):
         note("encode", numbers := batch["number"].tolist())
+        time.sleep(nap)
         if dies_at in numbers:
             os.kill(os.getpid(), signal.SIGKILL)
         latents = model(batch["frames"][:, :8]) + context.randn(4)

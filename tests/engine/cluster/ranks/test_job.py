@@ -38,7 +38,8 @@ def local(tmp_path):
 @pytest.mark.parametrize("launcher", [torchrun_variables, srun_variables])
 def test_all_ranks_share_a_short_table_and_give_the_local_result(tmp_path, local, launcher):
     def job(rank):
-        report = write(encoded(tmp_path, rank, log="ranks"), tmp_path / "out")
+        # Quick batches are joined into so few tasks that chance could leave a rank without one.
+        report = write(encoded(tmp_path, rank, log="ranks", nap=0.3), tmp_path / "out")
         return report, dist.is_initialized()
 
     assert on_ranks(3, job, launcher) == [(local, False)] * 3
