@@ -65,7 +65,6 @@ class StoredArray:
             ) from error
         self.slab_rows: int = self._slab_rows(chunks)
         """How many rows are decoded together."""
-        self._slab_shape = (self.slab_rows, *self.cells.shape)
         self.slab_bytes = self.slab_rows * self.cells.row_bytes
         self._cache = SlabCache(self.slab_bytes, files.owner)
         self._may_be_native = (
@@ -205,8 +204,8 @@ class StoredArray:
         """Those slabs that one native call can decode, by their place in `numbers`."""
         if not self._may_be_native:
             return {}
-        targets = [recycled_array(self._slab_shape, self.cells.dtype) for _ in numbers]
         slabs, size = {}, self.slab_rows
+        targets = [self._empty(size) for _ in numbers]
         for at, is_read in enumerate(self._decode_natively(numbers, targets, threads)):
             if is_read:
                 left = self.shape[0] - numbers[at] * size
@@ -248,7 +247,7 @@ class StoredArray:
         if self._codec is None or not self._may_be_native:
             return [False] * len(numbers)
         are_read = self._files.decode_natively(self.path, self._codec, numbers, targets, threads)
-        if self._witness and any(are_read):
+        if any(are_read):
             self._files.check(self._witness)
         return are_read
 
