@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import gc
 import importlib
 import shlex
 import sys
@@ -11,14 +10,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from shardpipe import __version__, lazy_torch
+from shardpipe import __version__
+from shardpipe.cli.process import lighten
 from shardpipe.errors import ShardpipeError, UsageError
 from shardpipe.storage.urls import redact
 
 # Each is a module here, with `register(commands)`. It imports what it needs only when it runs.
 _COMMAND_MODULES = ("demo", "lmdb", "pairs", "rechunk", "tokenize", "convert", "verify", "inspect")
 _COMMANDS_WITHOUT_TENSORS = ("tokenize", "verify")
-_OBJECTS_BETWEEN_SWEEPS = 50_000  # the default of 700 sweeps what the imports make, many times
 _INTERRUPTED = 130
 
 
@@ -37,8 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     # A caller that passes `argv` may go on to train, and needs pipes that are torch datasets.
     if argv is None and words and words[0] in _COMMANDS_WITHOUT_TENSORS:
-        lazy_torch.defer()
-        gc.set_threshold(_OBJECTS_BETWEEN_SWEEPS)
+        lighten()
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         args = build_parser().parse_args(words)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 from shardpipe.cli.curation_flags import add_curation_flags, curation_options
 from shardpipe.cli.flags import (
@@ -87,7 +88,14 @@ def register(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     import shardpipe as sp
-    from shardpipe.recipes.tokenize import tokenize
+    from shardpipe.text.pretrained import find_files
+
+    # Building a tokenizer frees the GIL, and may take as long as the imports below. Its files are
+    # fetched here, where Ctrl-C can stop a download.
+    tokens = {"eos_token": args.eos_token, "pad_token": args.pad_token}
+    with ThreadPoolExecutor(1) as pool:
+        tokenizer = pool.submit(sp.Tokenizer.from_pretrained, find_files(args.tokenizer), **tokens)
+        from shardpipe.recipes.tokenize import tokenize
 
     records = sp.read_corpus(
         args.dataset,
@@ -98,9 +106,7 @@ def run(args: argparse.Namespace) -> None:
         trust_remote_code=args.trust_remote_code,
         **file_options(args),
     )
-    tokenizer = sp.Tokenizer.from_pretrained(
-        args.tokenizer, eos_token=args.eos_token, pad_token=args.pad_token
-    )
     settings = {name: getattr(args, name) for name in _PASSED_ON} | curation_options(args)
-    report = tokenize(records, tokenizer, args.output_dir, **settings, **write_options(args))
+    settings |= write_options(args)
+    report = tokenize(records, tokenizer.result(), args.output_dir, **settings)
     print_report(report, args)

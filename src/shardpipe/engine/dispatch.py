@@ -9,8 +9,6 @@ from functools import partial
 
 from shardpipe.data.report import Report
 from shardpipe.data.survey import Survey
-from shardpipe.engine.cluster.fill import fill_on_cluster
-from shardpipe.engine.cluster.graph import refuse_unfit
 from shardpipe.engine.load.devices import note_current_gpu
 from shardpipe.engine.nodes.source import SourceNode
 from shardpipe.engine.protocols.node import Node
@@ -32,6 +30,9 @@ def write(graph: Node, epoch: int, sink: Sink, settings: RunSettings) -> Report:
     convert_by = partial(_convert, graph, epoch, sink, settings)
     if not settings.on_cluster:
         return convert_by(fill_locally)
+    from shardpipe.engine.cluster.fill import fill_on_cluster
+    from shardpipe.engine.cluster.graph import refuse_unfit
+
     back_end = importlib.import_module(CLUSTER_ENGINES[settings.engine])
     refuse_unfit(graph, back_end.NAME)
     report: Report = back_end.run(

@@ -32,6 +32,8 @@ class TokenizerFiles:
 
 def find_files(source: object, revision: str | None = None) -> TokenizerFiles:
     """Read a hub name, a folder, a file, or another library's tokenizer."""
+    if isinstance(source, TokenizerFiles):
+        return source
     if not isinstance(source, (str, os.PathLike)):
         return _from_object(source)
     path = Path(source).expanduser()

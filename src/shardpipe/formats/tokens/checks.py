@@ -147,6 +147,8 @@ def strays(column: Ragged, lowest: int, highest: int) -> Iterator[tuple[int, Any
     if values.dtype.kind == "f":
         fits = (values >= lowest) & (values <= highest) & (values == np.floor(values))
         return _marked(column, ~fits)
+    if values.dtype.kind == "u" and lowest <= 0 and np.iinfo(values.dtype).max <= highest:
+        return iter(())
     if not len(values) or lowest <= int(values.min()) <= int(values.max()) <= highest:
         return iter(())
     return strays(Ragged(values.astype(np.float64), column.offsets), lowest, highest)
