@@ -7,12 +7,15 @@ import math
 
 import lmdb_bench
 import numpy as np
+import text_files
 import zarr_bench
+from corpus import corpus, large_corpus, prepared, stored
 from harness import INPUTS, Case, Contender, main, timed
 
 import shardpipe as sp
 from shardpipe.data import buffers
 from shardpipe.formats.lmdb import sink, stores
+from shardpipe.formats.parquet import documents
 from shardpipe.formats.zarr.chunks import ChunkCodec
 from shardpipe.storage.local import direct_file
 from shardpipe.storage.local.disk import AppendFile, sum_file, write_behind
@@ -41,6 +44,7 @@ SWITCHES = {
     "direct I/O": (stores, "DirectFile", CachedFile),
     "direct spill": (direct_file, "_DIRECT", 0),
     "native Blosc": (ChunkCodec, "may_be_native", False),
+    "native Parquet": (documents, "_MOST_GROUP_BYTES", 0),
     "buffer pool": (buffers, "_SMALLEST_RECYCLED", math.inf),
 }
 
@@ -72,12 +76,24 @@ def shuffle(src, order, without=None):
     return zarr_bench.rechunk_in_little_memory(src, order)
 
 
+def read_documents(folder, without=None):
+    turn_off(without)
+    return text_files.ours(folder)
+
+
 def on_and_off(function, *paths):
     offs = [Contender(f"shardpipe, no {path}", function, {"without": path}) for path in paths]
     return [Contender("shardpipe", function), *offs]
 
 
 def cases(options):
+    for kind, source in {"prose": corpus, "source code": large_corpus}.items():
+        if options.only in (name := f"special paths: Parquet, {kind}"):
+            texts = prepared(source(), options)
+            contenders = on_and_off(read_documents, "native Parquet")
+            folder = {"folder": str(stored(texts, ".parquet"))}
+            yield Case(name, texts.megabytes, "MB", contenders, folder)
+
     files = max(2, round(120 * options.scale))
     contenders = on_and_off(convert, "page writer", "direct I/O")
     source = str(lmdb_bench.make_inputs(files))

@@ -1,6 +1,7 @@
 """Writes small valid inputs for each fuzz target to corpus/, with each format's own library."""
 
 import io
+import itertools
 import json
 import struct
 import tempfile
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import lmdb
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import zstandard
 from numcodecs import Blosc
@@ -52,6 +55,18 @@ def lmdb_files():
                 for row in range(rows):
                     transaction.put(b"x_%d_data" % row, bytes([row]) * size)
             yield Path(folder, "data.mdb").read_bytes()
+
+
+def parquet_chunks():
+    """The rows, whether they may be null, and a column chunk."""
+    texts = [" " * 90, "abc" * 30, *generated_texts(6)] * 2
+    for version, has_nulls, dictionary in itertools.product(("1.0", "2.0"), (0, 1), (False, True)):
+        schema = pa.schema([pa.field("text", pa.string(), has_nulls)])
+        table = pa.table({"text": texts + [None] * has_nulls}, schema)
+        options = {"data_page_version": version, "use_dictionary": dictionary}
+        pq.write_table(table, file := io.BytesIO(), write_statistics=dictionary, **options)
+        size = pq.read_metadata(file).row_group(0).column(0).total_compressed_size
+        yield bytes([len(table), has_nulls]) + file.getvalue()[4 : 4 + size]
 
 
 def token_frames():
@@ -110,6 +125,7 @@ SEEDS = {
     "csv": csv,
     "json_lines": json_lines,
     "lmdb": lmdb_files,
+    "parquet": parquet_chunks,
     "token_frames": token_frames,
     "tokenizer_encode": tokenizer_encode,
     "tokenizer_json": tokenizer_json,

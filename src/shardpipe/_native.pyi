@@ -133,6 +133,15 @@ def recycled_words(words: int) -> _Numbers: ...
 class GzipMember:
     def inflate(self, data: bytes, output: _Bytes) -> tuple[int, int, bool]: ...
 
+class ParquetTexts:
+    @staticmethod
+    def decode(
+        chunk: bytes, rows: int, is_nullable: bool, most_bytes: int
+    ) -> ParquetTexts | None: ...
+    def strings(
+        self, first: int, count: int
+    ) -> tuple[NDArray[np.bool_], NDArray[np.int32], _Bytes]: ...
+
 class Pieces:
     def __new__(
         cls,

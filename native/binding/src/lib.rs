@@ -20,6 +20,7 @@ mod mixing;
 mod order;
 mod output;
 mod packing;
+mod parquet;
 mod tables;
 mod tensors;
 mod token_shards;
@@ -37,6 +38,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     mixing::register(module)?;
     order::register(module)?;
     packing::register(module)?;
+    parquet::register(module)?;
     tables::register(module)?;
     tensors::register(module)?;
     token_shards::register(module)?;

@@ -5,7 +5,7 @@
 //!
 //! | job | modules |
 //! |---|---|
-//! | read a format | [`chunk_file`] (zarr), [`csv`], [`gzip`], [`lmdb`], [`json_lines`], [`npz`], [`zip`] |
+//! | read a format | [`chunk_file`] (zarr), [`csv`], [`gzip`], [`lmdb`], [`json_lines`], [`npz`], [`parquet`], [`zip`] |
 //! | write and read token shards | [`frames`], [`gather`] |
 //! | order and deduplicate rows | [`permutation`], [`keys`] |
 //! | mix and pack records | [`mixing`], [`packing`], [`pieces`] |
@@ -31,6 +31,7 @@ pub mod mixing;
 pub mod npz;
 pub mod packing;
 mod parallel;
+pub mod parquet;
 pub mod permutation;
 pub mod pieces;
 pub mod resize;

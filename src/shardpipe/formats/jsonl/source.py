@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardpipe import _native, limits
@@ -24,6 +23,7 @@ from shardpipe.errors import InputError, Reject, ShardpipeWarning
 from shardpipe.formats.lineage.shards import shard_lookups
 from shardpipe.storage.inputs import InputFile
 from shardpipe.stored_names import stored_as
+from shardpipe.streams.sources.arrow import string_array
 from shardpipe.streams.sources.decoding import to_str, utf8_chunks, whole_text
 from shardpipe.streams.sources.files import FileFormat, Loaded, Piece
 from shardpipe.streams.sources.lines import ByteRange, LineFormat, Lines
@@ -102,10 +102,7 @@ def parse_as_columns(lines: Lines) -> Block | None:
 def _column(values: bytes | tuple[NDArray[Any], ...]) -> Column:
     if isinstance(values, bytes):
         return list(json.loads(f"[{values.decode()}]"))
-    is_valid, offsets, text = values
-    validity = None if is_valid.all() else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
-    buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(text)]
-    return pa.Array.from_buffers(pa.string(), len(is_valid), buffers)
+    return string_array(*values)
 
 
 @stored_as("Json")

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardpipe import limits
+from shardpipe.formats.parquet.documents import document_blocks
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # its offset; others have 8
 _STEPS_TO_THE_LIMIT = 16
@@ -52,9 +53,11 @@ class GroupDecoder:
             pq.ParquetFile, source, metadata=footer, buffer_size=buffer_bytes, pre_buffer=False
         )
         self._file = self._open(page_checksum_verification=True)
-        names, group = self._file.schema_arrow.names, footer.row_group(number)
+        schema, group = self._file.schema_arrow, footer.row_group(number)
+        names = schema.names
         self._source, self._number, self._rows = source, number, max(group.num_rows, 1)
         self._wanted = [name for name in names if fields is None or name in fields]
+        self._schema = pa.schema([x for x in schema if x.name in self._wanted], schema.metadata)
         leaves: Sequence[int] = range(group.num_columns)
         if unwanted := set(names).difference(self._wanted):
             paths = {at: footer.schema.column(at).path for at in leaves}
@@ -76,7 +79,10 @@ class GroupDecoder:
     def blocks(self, rows: int) -> Iterator[pa.RecordBatch]:
         """Batches of this many rows. Arrow cuts one further where a column outgrows 2 GiB."""
         rows = min(rows, self._rows)
-        if self._surely_fits(rows):
+        surely_fits = self._surely_fits(rows)
+        if quick := document_blocks(self._source, self._texts, self._schema, self._rows, rows):
+            return quick
+        if surely_fits:
             return self._batches(self._file, rows)
         most = sum(x.num_values * _longest_repeat(self._source, x) for x in self._texts)
         if self._share(most + self._encoded + self._fixed, rows) <= limits.DECODED_BYTES:

@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+from numpy.typing import NDArray
 
 from shardpipe.data.block import BLOCK_BYTES, Block
 from shardpipe.data.columns import Column, Columns, weigh
@@ -46,6 +48,15 @@ def plain_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if str(column.type) in ("string_view", "binary_view"):
         return column.cast("large_" + str(column.type).removesuffix("_view"))
     return column
+
+
+def string_array(
+    is_valid: NDArray[np.bool_], offsets: NDArray[np.int32], text: NDArray[np.uint8]
+) -> pa.Array:
+    """What a native parser made of a column, with no copy."""
+    validity = None if is_valid.all() else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.string(), len(is_valid), buffers)
 
 
 def is_table(data: object) -> bool:
