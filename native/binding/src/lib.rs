@@ -10,11 +10,11 @@
 use pyo3::prelude::*;
 
 mod buffers;
-mod csv;
 mod curation;
 mod files;
 mod gzip;
 mod json_lines;
+mod lines;
 mod lmdb;
 mod mixing;
 mod order;
@@ -29,11 +29,11 @@ mod tokenizer;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     buffers::register(module)?;
-    csv::register(module)?;
     curation::register(module)?;
     files::register(module)?;
     gzip::register(module)?;
     json_lines::register(module)?;
+    lines::register(module)?;
     lmdb::register(module)?;
     mixing::register(module)?;
     order::register(module)?;

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardpipe import limits
+from shardpipe import _native, limits
 from shardpipe.arguments import format_bytes
 from shardpipe.data.block import EMPTY, Block
 from shardpipe.data.columns import Indices
@@ -225,5 +225,4 @@ def _long_line(place: Place, line: int) -> Unreadable:
 
 
 def _count_newlines(data: bytes | memoryview) -> int:
-    # Several times as fast as bytes.count, and it releases the GIL.
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    return _native.count_newlines(np.frombuffer(data, np.uint8))

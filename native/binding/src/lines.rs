@@ -1,13 +1,20 @@
-//! The rows of CSV text.
+//! The lines of a text, and the rows of CSV.
 
-use numpy::{IntoPyArray, PyArray1};
+use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use shardpipe_core::csv::{self, Dialect};
 
 type Numbers<'py> = Bound<'py, PyArray1<i64>>;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(count_newlines, module)?)?;
     module.add_function(wrap_pyfunction!(find_csv_rows, module)?)
+}
+
+#[pyfunction]
+fn count_newlines(py: Python<'_>, data: PyReadonlyArray1<'_, u8>) -> PyResult<usize> {
+    let data = data.as_slice()?;
+    Ok(py.detach(|| memchr::memchr_iter(b'\n', data).count()))
 }
 
 /// Each row's end, first line and size, then the number of lines that all of them take.
