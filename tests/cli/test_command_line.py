@@ -1,10 +1,13 @@
+import os
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
 import shardpipe as sp
+from shardpipe.cli import rechunk
 from shardpipe.cli.main import build_parser, main
 from support.recipe_inputs import recipe_command, stored_result
 
@@ -31,6 +34,29 @@ def test_tokenize_and_verify_import_no_torch(tmp_path, flags):
         assert not {name for name in imported if name.partition(".")[0] == "torch"}
     assert main(command(tmp_path / "with torch", *flags)) == 0
     assert stored_result(tmp_path / "out") == stored_result(tmp_path / "with torch")
+
+
+@pytest.mark.parametrize(
+    ("words", "chosen", "pool"),
+    [("", None, "system"), ("", "mimalloc", "mimalloc"), ("sys.argv[1:]", None, "unset")],
+)
+def test_only_a_command_that_owns_its_process_picks_arrows_allocator(words, chosen, pool, tmp_path):
+    name = "ARROW_DEFAULT_MEMORY_POOL"
+    script = (
+        f"import os, sys; from shardpipe.cli.main import main; main({words});"
+        f"import pyarrow as pa; print(pa.default_memory_pool().backend_name"
+        f" if {name!r} in os.environ else 'unset')"
+    )
+    environment = {k: v for k, v in {**os.environ, name: chosen}.items() if v is not None}
+    command = [sys.executable, "-c", script, "verify", tmp_path]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert done.stdout.split()[-1] == pool
+
+
+def test_ctrl_c_while_the_commands_load_gives_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(rechunk, "register", lambda _: signal.default_int_handler(2, None))
+    assert main(["verify", "out"]) == 130
+    assert capsys.readouterr().err.strip().startswith("shardpipe: interrupted")
 
 
 def test_every_flag_takes_both_spellings():

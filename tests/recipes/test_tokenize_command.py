@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.cli.main import main
+from shardpipe.text import pretrained
 from support.texts import (
     GPT2,
     SMOL,
@@ -35,10 +36,8 @@ CHATS = [chat(f"Question {n}?" * (n % 4 + 1), f"Answer {n}." * (n % 3 + 1)) for 
 @pytest.fixture(autouse=True)
 def in_scratch(tmp_path, monkeypatch):
     """A folder with corpus.jsonl. Tokenizers named on the hub are loaded once for all tests."""
-    loaded, load = {name: ours(name) for name in (GPT2, SMOL)}, sp.Tokenizer.from_pretrained
-    monkeypatch.setattr(
-        sp.Tokenizer, "from_pretrained", lambda x, **options: load(loaded.get(x, x), **options)
-    )
+    loaded, find = {name: ours(name) for name in (GPT2, SMOL)}, pretrained.find_files
+    monkeypatch.setattr(pretrained, "find_files", lambda name: loaded.get(name) or find(name))
     monkeypatch.chdir(tmp_path)
     write_jsonl("corpus.jsonl", [{"text": text, "id": n // 3} for n, text in enumerate(TEXTS)])
 
@@ -70,6 +69,25 @@ def test_documents_come_back_through_dataloader_workers_and_plain_zstd(capsys):
     with zstandard.open("out/shard_00002.bin.zst") as shard:
         ids = b"".join(iter(shard.read, b""))
     assert np.frombuffer(ids, "<u2").tolist() == [id_ for row in expected[50:] for id_ in row]
+
+
+@pytest.mark.filterwarnings("default::shardpipe.ShardpipeWarning")
+def test_documents_that_no_token_ends_are_warned_of(capsys):
+    Path("alone.json").write_text(ours(GPT2).to_json())
+    assert command(tokenizer="alone.json") == 0
+    assert "warning: alone.json names no EOS token" in capsys.readouterr().err
+    assert command("--eos-token", "<|endoftext|>", tokenizer="alone.json", out="ended") == 0
+    assert capsys.readouterr().err == ""
+    assert stored_ids("ended") == [[*ids, EOS] for ids in stored_ids()]
+
+
+@pytest.mark.filterwarnings("default::shardpipe.ShardpipeWarning")
+def test_a_lost_input_file_is_warned_of_even_in_a_quiet_run(capsys):
+    Path("cut.parquet").write_bytes(b"PAR1 and no more")
+    assert command("--dataset", "cut.parquet") == 0
+    message = capsys.readouterr().err
+    assert "warning: rows of damaged input files are missing" in message
+    assert "cut.parquet" in message
 
 
 def test_padded_rows_keep_their_true_lengths():

@@ -39,9 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         lighten()
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
-        args = build_parser().parse_args(words)
-        args.command = shlex.join(["shardpipe", *words])
-        return _run(args)
+        try:
+            args = build_parser().parse_args(words)
+            args.command = shlex.join(["shardpipe", *words])
+            return _run(args)
+        except KeyboardInterrupt:
+            print("\nshardpipe: interrupted. Run the same command to continue.", file=sys.stderr)
+            return _INTERRUPTED
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -52,9 +56,6 @@ def _run(args: argparse.Namespace) -> int:
         if not isinstance(error, ShardpipeError) and hasattr(args, "commit_interval"):
             print("Once that is mended, run the same command to continue.", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        print("\nshardpipe: interrupted. Run the same command to continue.", file=sys.stderr)
-        return _INTERRUPTED
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -23,4 +23,10 @@ def lighten() -> None:
     for name, value in _LIBRARY_DEFAULTS.items():
         os.environ.setdefault(name, value)
     gc.set_threshold(_OBJECTS_BETWEEN_SWEEPS)
-    atexit.register(gc.freeze)  # or Python would take every module apart before it exits
+    atexit.register(_skip_last_sweep)
+
+
+def _skip_last_sweep() -> None:
+    """Python would take every module apart. Some that come with torch complain if it does not."""
+    if not lazy_torch.is_imported():
+        gc.freeze()

@@ -204,10 +204,12 @@ class Report:
         is_much = self.tokens_cut > _TOLERATED_CUT * self.tokens_seen
         if is_much and is_steady and TOKENS_CUT not in told:
             told.add(TOKENS_CUT)
+            packs = any(stage.name.startswith("pack_documents") for stage in self.stages)
             messages.append(
                 f"truncation cut {self._cut_in_words()}. To keep them, raise --max-length "
-                "(max_length= in Python), or set it to 0 for no limit. In pack_documents, pass "
-                'overlong="split".'
+                "(max_length= in Python), or set it to 0 for no limit."
+                + ' In pack_documents, pass overlong="split".'
+                * packs
             )
         return messages
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import shardpipe as sp
 from shardpipe.arguments import whole_number
+from shardpipe.errors import warn
 from shardpipe.recipes.curation import Curation
 from shardpipe.recipes.tokenize_keep import warn_of_absent_fields, with_kept_fields
 from shardpipe.streams.sources.choosing import Paths
@@ -59,11 +60,8 @@ def tokenize(
         dataset = sp.read_corpus(dataset, field=text_col, keep=keep)
     dataset = with_kept_fields(dataset, kept, layout)
     loaded = sp.Tokenizer.from_pretrained(tokenizer)
-    if layout == "packed" and not (loaded.closing_ids or chat_template):
-        raise sp.UsageError(
-            f"{loaded.name} names no EOS token, so packed documents would run into each other. "
-            "Name one with --eos-token."
-        )
+    if not chat_template:
+        _check_separators(loaded, layout)
     sink = sp.TokenSink(
         output_dir,
         loaded,
@@ -108,6 +106,20 @@ def tokenize(
                 stacklevel=2,
             )
     return report
+
+
+def _check_separators(tokenizer: sp.Tokenizer, layout: str) -> None:
+    if layout == "packed" and not tokenizer.closing_ids:
+        raise sp.UsageError(
+            f"{tokenizer.name} names no EOS token, so packed documents would run into each other. "
+            "Name one with --eos-token."
+        )
+    if layout == "documents" and not (tokenizer.opening_ids or tokenizer.closing_ids):
+        warn(
+            f"{tokenizer.name} names no EOS token, so no token ends a document, and in windows "
+            "they run into each other. Name one with --eos-token, or keep the tokenizer's "
+            "tokenizer_config.json and config.json beside it."
+        )
 
 
 def _check_choices(

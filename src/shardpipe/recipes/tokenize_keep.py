@@ -40,9 +40,9 @@ def with_kept_fields(records: sp.Pipe, names: tuple[str, ...], layout: str) -> s
         if all(value_at(record, name) is MISSING for record in first):
             found = {key: None for x in first if isinstance(x, Mapping) for key in x}
             raise sp.UsageError(
-                f"--keep names {name!r}, which none of the first {len(first):,} records has. Their "
-                f"fields are {list(found)!s:.500}. Check the spelling, or put an input that has it "
-                "first."
+                f"--keep names {name!r}, which none of the first {len(first):,} records has. The "
+                f"fields that were read are {list(found)!s:.500}; of a Parquet file, those are "
+                "only the ones in use. Check the spelling, or put an input that has it first."
             )
     return records.through(_AbsentAsNone(names))
 

@@ -115,7 +115,7 @@ def test_a_wrong_checksum_stops_the_run_if_lines_were_passed_on(tmp_path, compre
 
     outcome = drain(sp.read_text(spoiled(b"a\nb\n")))
     assert (outcome.records, outcome.rejects) == ([], [("damaged file", 1)])
-    with pytest.raises(sp.InputError, match=r"a\.txt cannot be trusted"):
+    with pytest.raises(sp.InputError, match=r"a\.txt cannot be trusted.* delete its work folder"):
         drain(sp.read_text(spoiled((b"x" * 999 + b"\n") * 4000)))
 
 

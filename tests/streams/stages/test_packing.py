@@ -123,6 +123,12 @@ def documents_in(row):
     return [ids[numbers == number].tolist() for number in range(numbers.max() + 1)]
 
 
+def test_a_warning_of_truncated_documents_names_the_setting_that_keeps_them():
+    pipe = token_pipe(input_ids=documents_of([20] * 2000)).pack_documents(8, overlong="truncate")
+    with pytest.warns(sp.ShardpipeWarning, match='truncation cut .* overlong="split"'):
+        list(pipe)
+
+
 @given(lengths, st.sampled_from(["split", "truncate"]), st.booleans())
 def test_best_fit_rows_hold_whole_documents_with_their_boundaries(sizes, overlong, has_labels):
     documents = documents_of(sizes)
