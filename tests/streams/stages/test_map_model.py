@@ -93,7 +93,8 @@ def test_worker_processes_build_once_each(tmp_path):
         with open(log, "a") as file:
             print(os.getpid(), file=file)
 
-    pipe = numbers(24).map_model(build, lambda model, batch, context: batch, batch_size=2)
+    # A forked worker cannot use a GPU that an earlier test has used.
+    pipe = numbers(24).map_model(build, lambda _, batch, __: batch, batch_size=2, devices=["cpu"])
     pipe.write(LinesSink(tmp_path / "out"), workers=1, engine="processes")
     assert read_rows(tmp_path / "out") == [{"x": [x]} for x in range(24)]
     loader = DataLoader(pipe, batch_size=None, num_workers=2, multiprocessing_context="fork")
