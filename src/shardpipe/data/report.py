@@ -205,11 +205,10 @@ class Report:
         if is_much and is_steady and TOKENS_CUT not in told:
             told.add(TOKENS_CUT)
             packs = any(stage.name.startswith("pack_documents") for stage in self.stages)
+            more = ' In pack_documents, pass overlong="split".' if packs else ""
             messages.append(
                 f"truncation cut {self._cut_in_words()}. To keep them, raise --max-length "
-                "(max_length= in Python), or set it to 0 for no limit."
-                + ' In pack_documents, pass overlong="split".'
-                * packs
+                f"(max_length= in Python), or set it to 0 for no limit.{more}"
             )
         return messages
 

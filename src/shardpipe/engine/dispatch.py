@@ -30,6 +30,7 @@ def write(graph: Node, epoch: int, sink: Sink, settings: RunSettings) -> Report:
     convert_by = partial(_convert, graph, epoch, sink, settings)
     if not settings.on_cluster:
         return convert_by(fill_locally)
+    # Imported late, since a local run would spend 20 ms on them.
     from shardpipe.engine.cluster.fill import fill_on_cluster
     from shardpipe.engine.cluster.graph import refuse_unfit
 
