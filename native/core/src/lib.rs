@@ -16,6 +16,7 @@
 //! format's own library, which either succeeds or says what is wrong. LMDB files and token shards
 //! have no other reader, so their parsers return errors.
 
+mod back_reference;
 mod blosc;
 pub mod chunk_file;
 pub mod csv;

@@ -6,6 +6,7 @@
 use std::hint::select_unpredictable;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use crate::back_reference;
 use crate::vectors::with_widest_vectors;
 
 /// With more matches than leave this share of a block, liblz4 is as fast.
@@ -63,13 +64,9 @@ fn sparse(mut stream: &[u8], target: &mut [u8]) -> Option<usize> {
         if distance == 0 || room < LAST_MATCH_START.max(count + LAST_MATCH_END) {
             return None;
         }
-        // A match may overlap itself. Each round doubles what there is to copy from.
-        let (from, end) = (filled.checked_sub(distance.into())?, filled + count);
-        while filled < end {
-            let size = (filled - from).min(end - filled);
-            target.copy_within(from..from + size, filled);
-            filled += size;
-        }
+        let from = filled.checked_sub(distance.into())?;
+        back_reference::copy(target, from, filled..filled + count);
+        filled += count;
     }
 }
 

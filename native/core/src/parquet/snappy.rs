@@ -7,6 +7,7 @@ use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::integers::varint;
+use crate::back_reference;
 
 /// The longest copy. So many bytes must follow both the output and the stream.
 pub const SLACK: usize = 64;
@@ -56,13 +57,9 @@ pub fn decode(buffer: &mut [u8], stream: Range<usize>, size: usize) -> Option<()
 
 /// Goes on with the pattern of the first `distance` bytes. Mostly that is one space.
 fn repeat(bytes: &mut [u8], distance: usize, length: usize) {
-    if let ([only, rest @ ..], 1) = (&mut *bytes, distance) {
-        return rest[..SLACK].fill(*only);
-    }
-    let mut filled = distance;
-    while let left @ 1.. = distance + length - filled {
-        bytes.copy_within(..filled.min(left), filled);
-        filled += filled.min(left);
+    match bytes {
+        [only, rest @ ..] if distance == 1 => rest[..SLACK].fill(*only),
+        _ => back_reference::copy(bytes, 0, distance..distance + length),
     }
 }
 
