@@ -53,11 +53,9 @@ class GroupDecoder:
             pq.ParquetFile, source, metadata=footer, buffer_size=buffer_bytes, pre_buffer=False
         )
         self._file = self._open(page_checksum_verification=True)
-        schema, group = self._file.schema_arrow, footer.row_group(number)
-        names = schema.names
+        names, group = self._file.schema_arrow.names, footer.row_group(number)
         self._source, self._number, self._rows = source, number, max(group.num_rows, 1)
         self._wanted = [name for name in names if fields is None or name in fields]
-        self._schema = pa.schema([x for x in schema if x.name in self._wanted], schema.metadata)
         leaves: Sequence[int] = range(group.num_columns)
         if unwanted := set(names).difference(self._wanted):
             paths = {at: footer.schema.column(at).path for at in leaves}
@@ -80,7 +78,9 @@ class GroupDecoder:
         """Batches of this many rows. Arrow cuts one further where a column outgrows 2 GiB."""
         rows = min(rows, self._rows)
         surely_fits = self._surely_fits(rows)
-        if quick := document_blocks(self._source, self._texts, self._schema, self._rows, rows):
+        whole, wanted = self._file.schema_arrow, set(self._wanted)
+        schema = pa.schema([field for field in whole if field.name in wanted], whole.metadata)
+        if quick := document_blocks(self._source, self._texts, schema, self._rows, rows):
             return quick
         if surely_fits:
             return self._batches(self._file, rows)
