@@ -11,8 +11,8 @@ use pyo3::prelude::*;
 
 mod buffers;
 mod curation;
+mod decompression;
 mod files;
-mod gzip;
 mod json_lines;
 mod lines;
 mod lmdb;
@@ -30,8 +30,8 @@ mod tokenizer;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     buffers::register(module)?;
     curation::register(module)?;
+    decompression::register(module)?;
     files::register(module)?;
-    gzip::register(module)?;
     json_lines::register(module)?;
     lines::register(module)?;
     lmdb::register(module)?;

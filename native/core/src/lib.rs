@@ -5,7 +5,7 @@
 //!
 //! | job | modules |
 //! |---|---|
-//! | read a format | [`chunk_file`] (zarr), [`csv`], [`gzip`], [`lmdb`], [`json_lines`], [`npz`], [`parquet`], [`zip`] |
+//! | read a format | [`chunk_file`] (zarr), [`csv`], [`gzip`], [`lmdb`], [`json_lines`], [`npz`], [`parquet`], [`zip`], [`zstd_blocks`] |
 //! | write and read token shards | [`frames`], [`gather`] |
 //! | order and deduplicate rows | [`permutation`], [`keys`] |
 //! | mix and pack records | [`mixing`], [`packing`], [`pieces`] |
@@ -38,3 +38,4 @@ pub mod pieces;
 pub mod resize;
 pub mod vectors;
 pub mod zip;
+pub mod zstd_blocks;

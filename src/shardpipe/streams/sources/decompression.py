@@ -8,6 +8,7 @@ the chunks of gzip and zstd are part of the stored format. A buffered reader suc
 from __future__ import annotations
 
 import bz2
+import contextlib
 import lzma
 import re
 import zipfile
@@ -16,7 +17,6 @@ from collections.abc import Callable, Generator, Iterator
 from typing import IO, Any
 
 import numpy as np
-import zstandard
 
 from shardpipe import _native
 from shardpipe.errors import InputError, Reject
@@ -29,17 +29,13 @@ MAGIC_BYTES = 10
 
 _CHUNK_BYTES = 2**18
 _GZIP_MAGIC = b"\x1f\x8b"
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-_ZSTD_SKIPPABLE_MAGICS = tuple(bytes([0x50 + kind]) + b"\x2a\x4d\x18" for kind in range(16))
-_ZSTD_WINDOW_BYTES = 2**31  # what `zstd --long=31` needs
-_ZSTD_RUN_BLOCK = 1
 _MAGICS = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\0)"
     rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<zip>PK\x03\x04)|(?P<lz4>\x04\x22\x4d\x18)"
     rb"|(?P<sevenzip>7z\xbc\xaf\x27\x1c)|(?P<rar>Rar!\x1a\x07)|(?P<compress>\x1f\x9d)"
     rb"|(?P<snappy>\xff\x06\0\0sNaPpY)"
 )
-_CORRUPTION = (zlib.error, zstandard.ZstdError, lzma.LZMAError, zipfile.BadZipFile, OSError)
+_CORRUPTION = (zlib.error, lzma.LZMAError, zipfile.BadZipFile, OSError)
 
 
 class CorruptStream(Reject):
@@ -104,10 +100,8 @@ def _gunzip(stream: IO[bytes]) -> Iterator[bytes]:
         member, has_ended = _native.GzipMember(), False
         while not has_ended:
             data = data or stream.read(_CHUNK_BYTES)
-            try:
+            with _as_corruption():
                 read, written, has_ended = member.inflate(data, room)
-            except ValueError as error:
-                raise zlib.error(error) from None
             if not (data or written or has_ended):
                 raise EOFError
             yield room[:written].tobytes()
@@ -115,37 +109,21 @@ def _gunzip(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def _unzstd(stream: IO[bytes]) -> Iterator[bytes]:
-    # zstandard's reader takes a cut frame for a whole one, and its decoder has no limit on
-    # output. Fed one block at a time, it gives at most 128 KiB.
-    decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW_BYTES)
-    while first := stream.read(1):
-        start = first + _exactly(stream, 4)
-        if start.startswith(_ZSTD_SKIPPABLE_MAGICS):
-            size = int.from_bytes(start[4:] + _exactly(stream, 3), "little")
-            for skipped in range(0, size, _CHUNK_BYTES):
-                _exactly(stream, min(size - skipped, _CHUNK_BYTES))
-        elif start.startswith(_ZSTD_MAGIC):
-            frame = decompressor.decompressobj()
-            yield from map(frame.decompress, _zstd_blocks(stream, start))
-        else:
-            raise zstandard.ZstdError("there is other data after a frame")
-
-
-def _zstd_blocks(stream: IO[bytes], start: bytes) -> Iterator[bytes]:
-    """The header, blocks and checksum of the frame whose first five bytes are `start`."""
-    frame_header = start + _exactly(stream, zstandard.frame_header_size(start) - len(start))
-    yield frame_header
-    is_last = 0
-    while not is_last:
-        header = _exactly(stream, 3)
-        bits = int.from_bytes(header, "little")
-        is_last, kind, size = bits & 1, bits >> 1 & 3, bits >> 3
-        yield header + _exactly(stream, 1 if kind == _ZSTD_RUN_BLOCK else size)
-    if zstandard.get_frame_parameters(frame_header).has_checksum:
-        yield _exactly(stream, 4)
-
-
-def _exactly(stream: IO[bytes], size: int) -> bytes:
-    if len(data := stream.read(size)) < size:
+    data, decoder = b"", _native.ZstdDecoder()
+    while data := data + stream.read(_CHUNK_BYTES - len(data)):
+        with _as_corruption():
+            read, blocks = decoder.decode(data)
+        yield from blocks
+        if not read:
+            break
+        data = data[read:]
+    if data or decoder.is_inside_frame:
         raise EOFError
-    return data
+
+
+@contextlib.contextmanager
+def _as_corruption() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise zlib.error(error) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import functools
+import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -184,27 +185,33 @@ def stream_lines(file: InputFile, encoding: str | None) -> Iterator[Lines | Unre
 
 def _runs(chunks: Iterator[bytes], name: str) -> Iterator[bytes | None]:
     """Runs of whole lines, and `None` in place of a line that is too long."""
-    whole: list[bytes | memoryview] = []
-    size, unended = 0, bytearray()
+    held: list[bytes] = []
+    size = whole = 0  # the bytes held, and those up to the last newline
     try:
         for chunk in chunks:
             first_line = len(chunk) if (newline := chunk.find(b"\n")) < 0 else newline
-            if len(unended) + first_line > limits.RECORD_BYTES:
-                yield from (b"".join(whole), None)
-                whole, size, unended = [], 0, bytearray()
+            if size - whole + first_line > limits.RECORD_BYTES:
+                yield from (_start_of(held, whole), None)
+                held, size, whole = [], 0, 0
                 chunk = _after_newline(chunk, chunks, name)
             if end := chunk.rfind(b"\n") + 1:
-                whole += (memoryview(unended), memoryview(chunk)[:end])
-                size, unended = size + len(unended) + end, bytearray()
-            unended += memoryview(chunk)[end:]
-            if size >= RANGE_BYTES:
-                yield b"".join(whole)
-                whole, size = [], 0
+                whole = size + end
+            held.append(chunk)
+            size += len(chunk)
+            if whole >= RANGE_BYTES:
+                yield _start_of(held, whole)
+                held, size, whole = [chunk[end:]], size - whole, 0
     except Reject as damage:
         if not isinstance(damage, CorruptStream):
-            yield b"".join(whole)
+            yield _start_of(held, whole)
         raise
-    yield b"".join([*whole, unended])
+    yield b"".join(held)
+
+
+def _start_of(chunks: list[bytes], size: int) -> bytes:
+    """Given only `bytes`, a long join lets go of the GIL. A slice of all of them is no copy."""
+    starts = itertools.accumulate(map(len, chunks), initial=0)
+    return b"".join(x[: size - at] for x, at in zip(chunks, starts, strict=False) if at < size)
 
 
 def _after_newline(chunk: bytes, chunks: Iterator[bytes], name: str) -> bytes:
