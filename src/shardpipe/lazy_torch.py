@@ -30,6 +30,10 @@ def defer() -> None:
     _is_deferred = not is_imported()
 
 
+def is_deferred() -> bool:
+    return _is_deferred
+
+
 def is_imported() -> bool:
     return "torch" in sys.modules
 

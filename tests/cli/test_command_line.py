@@ -36,6 +36,18 @@ def test_tokenize_and_verify_import_no_torch(tmp_path, flags):
     assert stored_result(tmp_path / "out") == stored_result(tmp_path / "with torch")
 
 
+def test_tokenize_imports_only_the_slow_libraries_that_its_input_needs(tmp_path):
+    slow = {"pyarrow._compute", "pyarrow._parquet", "tqdm", "importlib.metadata"}
+    command = recipe_command("tokenize", tmp_path / "unused")
+    tokenizer = (words := command(tmp_path / "unused"))[words.index("--tokenizer") + 1]
+    for last, needed in (("two", set()), (" ", {"pyarrow._compute"})):
+        (texts := tmp_path / "texts.jsonl").write_text(f'{{"text": "one"}}\n{{"text": "{last}"}}\n')
+        flags = "--tokenizer", tokenizer, "--output-dir", tmp_path / f"out{len(last)}"
+        imported, output = imports_and_output("tokenize", "--dataset", texts, *flags)
+        assert imported & slow == needed
+        assert f"read 2, wrote {2 - len(needed)}" in output
+
+
 @pytest.mark.parametrize(
     ("words", "chosen", "pool"),
     [("", None, "system"), ("", "mimalloc", "mimalloc"), ("sys.argv[1:]", None, "unset")],

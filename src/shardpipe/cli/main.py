@@ -21,13 +21,13 @@ _COMMANDS_WITHOUT_TENSORS = ("tokenize", "verify")
 _INTERRUPTED = 130
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(names: Sequence[str] = _COMMAND_MODULES) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="shardpipe", description="Convert training data into shards, and check them."
     )
     parser.add_argument("--version", action="version", version=f"shardpipe {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in _COMMAND_MODULES:
+    for name in names:
         importlib.import_module(f"shardpipe.cli.{name}").register(commands)
     return parser
 
@@ -40,7 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            args = build_parser().parse_args(words)
+            # The flags of all commands take long to make: some come from installed packages.
+            named = [name for name in _COMMAND_MODULES if name in words[:1]]
+            args = build_parser(named or _COMMAND_MODULES).parse_args(words)
             args.command = shlex.join(["shardpipe", *words])
             return _run(args)
         except KeyboardInterrupt:

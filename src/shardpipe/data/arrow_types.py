@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+
+from shardpipe.lazy_arrow import pc
 
 NOT_ARROW = (pa.ArrowInvalid, pa.ArrowNotImplementedError, TypeError, ValueError, OverflowError)
 """What Arrow raises for values or types that it cannot convert."""

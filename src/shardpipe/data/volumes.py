@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardpipe.arguments import format_bytes
 from shardpipe.data.columns import Column, Indices, column_values
@@ -26,10 +25,17 @@ _ALL_BELOW = "*"
 
 def text_sizes(texts: Column) -> Indices:
     """The bytes of each value that is a string, and 0 for any other."""
-    if isinstance(texts, pa.Array) and texts.type in (pa.string(), pa.large_string()):
-        sizes = pc.binary_length(texts)
-        # `to_numpy` would import pandas.
-        return np.from_dlpack(sizes.fill_null(0) if sizes.null_count else sizes).astype(np.int64)
+    if (
+        isinstance(texts, pa.Array)
+        and len(texts)
+        and texts.type in (pa.string(), pa.large_string())
+    ):
+        width, first = np.int32 if texts.type == pa.string() else np.int64, texts.offset
+        offsets = np.frombuffer(texts.buffers()[1], width, first + len(texts) + 1)[first:]
+        found: Indices = np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
+        if texts.null_count:  # a null may still have bytes
+            found[texts.is_null().to_numpy(zero_copy_only=False)] = 0
+        return found
     strings = (x if isinstance(x, str) else "" for x in column_values(texts))
     sizes = [len(x) if x.isascii() else len(x.encode(errors="replace")) for x in strings]
     return np.array(sizes, np.int64)

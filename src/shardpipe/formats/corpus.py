@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardpipe.data.block import Block
 from shardpipe.data.dotted import field_of
@@ -19,6 +18,7 @@ from shardpipe.engine.protocols.stage import StageContext
 from shardpipe.errors import MissingExtraError, NoInputError, ShardpipeWarning, UsageError
 from shardpipe.formats.parquet.source import Parquet, RowGroup
 from shardpipe.formats.read_files import FileOptions, file_formats
+from shardpipe.lazy_arrow import pq
 from shardpipe.storage.inputs import InputFile, some_of
 from shardpipe.storage.urls import path_or_url
 from shardpipe.stored_names import stored_as

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.metadata
 import os
 import pkgutil
 import warnings
@@ -110,8 +109,10 @@ def _built_in() -> list[Format]:
 @functools.cache
 def _installed() -> list[Format]:
     """One broken package must not stop the work on all other formats, so it is only warned of."""
+    from importlib import metadata  # it is slow to import
+
     found: list[Format] = []
-    for entry in sorted(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=str):
+    for entry in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP), key=str):
         try:
             format = entry.load()
             if not isinstance(format, Format):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import datetime
 import sys
 import time
-
-from tqdm import tqdm
 
 from shardpipe.data.report import Report
 
@@ -20,26 +19,27 @@ class ProgressBar:
         is_terminal = sys.stderr is not None and sys.stderr.isatty()
         self._prints_lines = bool(show) and not is_terminal
         self._started = self._line_due = time.monotonic()
-        self._bar = tqdm(
-            total=1.0,
-            disable=show is False or not is_terminal,
-            bar_format=_FORMAT,
-            leave=False,
-            miniters=0,
-            smoothing=0,
-        )
+        self._bar = None
+        if is_terminal and show is not False:
+            from tqdm import tqdm  # it is slow to import
+
+            self._bar = tqdm(
+                total=1.0, disable=False, bar_format=_FORMAT, leave=False, miniters=0, smoothing=0
+            )
 
     def update(self, fraction: float, report: Report) -> None:
-        if not self._bar.disable:
+        if self._bar is not None:
             self._bar.set_postfix_str(_counts(report), refresh=False)
             self._bar.update(max(min(fraction, 0.999) - self._bar.n, 0))
         elif self._prints_lines and (now := time.monotonic()) >= self._line_due:
             self._line_due = now + _LINE_SECONDS
-            done = f"{min(fraction, 0.99):.0%} after {tqdm.format_interval(now - self._started)}"
+            elapsed = str(datetime.timedelta(seconds=int(now - self._started))).removeprefix("0:")
+            done = f"{min(fraction, 0.99):.0%} after {elapsed}"
             print(f"shardpipe: {done}, {_counts(report)}", file=sys.stderr, flush=True)
 
     def close(self) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()
 
 
 def _counts(report: Report) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardpipe import _native, limits
+from shardpipe.lazy_arrow import pq
 from shardpipe.streams.sources.arrow import string_array
 
 _LEAST_ROW_BYTES = 100

@@ -12,11 +12,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from shardpipe import limits
 from shardpipe.formats.parquet.documents import document_blocks
+from shardpipe.lazy_arrow import pc, pq
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # its offset; others have 8
 _STEPS_TO_THE_LIMIT = 16

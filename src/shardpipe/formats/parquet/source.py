@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardpipe import limits
 from shardpipe.arguments import format_bytes
@@ -20,6 +19,7 @@ from shardpipe.engine.protocols.stage import StageContext
 from shardpipe.errors import InputError, Reject
 from shardpipe.formats.lineage.shards import shard_lookups
 from shardpipe.formats.parquet.row_groups import GroupDecoder, TooLarge, check_chunks
+from shardpipe.lazy_arrow import pq
 from shardpipe.storage.inputs import InputFile
 from shardpipe.stored_names import stored_as
 from shardpipe.streams.sources.arrow import arrow_block, plain_array

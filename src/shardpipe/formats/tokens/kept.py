@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardpipe.data.block import Block
 from shardpipe.data.columns import Column, Indices, column_values, offsets_of
@@ -26,6 +25,7 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.formats.dataset_files import DatasetFiles
 from shardpipe.formats.sink import encode_values
 from shardpipe.formats.tokens.layout import Summary, damaged, kept_name
+from shardpipe.lazy_arrow import pq
 from shardpipe.lazy_torch import torch
 from shardpipe.storage.budgets import DECODED_BYTES, Kept
 from shardpipe.storage.local.disk import AppendFile, FileSum, write_file

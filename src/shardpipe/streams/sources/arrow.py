@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
@@ -19,6 +18,7 @@ from shardpipe.engine.identity.settings import describe
 from shardpipe.engine.protocols.inputs import MovableInputs
 from shardpipe.engine.protocols.source import RecordSource, Source
 from shardpipe.errors import ShardpipeWarning, UsageError
+from shardpipe.lazy_arrow import pc
 
 _PLACE = Place("from_iterable")
 _SPLITS = 64

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardpipe import limits
 from shardpipe.arguments import format_bytes
@@ -16,6 +15,7 @@ from shardpipe.data.block import Block
 from shardpipe.data.origins import Origins, Place
 from shardpipe.engine.protocols.stage import StageContext
 from shardpipe.errors import InputError, Reject
+from shardpipe.lazy_arrow import pc
 from shardpipe.storage.inputs import InputFile
 from shardpipe.stored_names import stored_as
 from shardpipe.streams.sources.decoding import to_str, whole_text

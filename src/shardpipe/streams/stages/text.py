@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardpipe.data.block import Block
 from shardpipe.data.columns import Column, Columns, column_values
 from shardpipe.data.report import UNUSED
+from shardpipe.data.volumes import text_sizes
 from shardpipe.engine.protocols.stage import RecordStage, StageContext
 from shardpipe.errors import InputError, Reject
 from shardpipe.text.chat import ChatTemplate
@@ -165,8 +165,7 @@ def _as_strings(column: Column | None) -> pa.Array | None:
 def _count_texts(column: Column) -> int:
     """How many of the column's values are strings that are not empty."""
     if (strings := _as_strings(column)) is not None:
-        sizes = pc.binary_length(strings)
-        return int(np.count_nonzero(np.from_dlpack(sizes.drop_null())))
+        return int(np.count_nonzero(text_sizes(strings)))
     return sum(isinstance(x, str) and x != "" for x in column) if isinstance(column, list) else 0
 
 
@@ -212,5 +211,4 @@ def _text_block(block: Block, columns: Columns, keep: Iterable[str]) -> Block:
 
 
 def _without_empty(block: Block, context: StageContext) -> Block:
-    sizes = np.from_dlpack(pc.binary_length(block.column(TEXT)))  # `to_numpy` would import pandas
-    return context.keep(block, sizes > 0, "empty")
+    return context.keep(block, text_sizes(block.column(TEXT)) > 0, "empty")

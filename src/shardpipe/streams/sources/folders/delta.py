@@ -13,9 +13,9 @@ from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardpipe.errors import InputError
+from shardpipe.lazy_arrow import pq
 from shardpipe.storage.folder import Folder
 from shardpipe.streams.sources.folders.partitions import Parsers, Partition
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from shardpipe.lazy_arrow import pq
 from shardpipe.storage.folder import Folder
 
 _PAPERWORK = re.compile(
