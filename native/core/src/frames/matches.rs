@@ -1,9 +1,7 @@
-//! Finds the repeats in a frame of token ids, for zstd to encode.
+//! Finds the repeats in a frame of token ids.
 //!
 //! zstd's own search tries every byte, though a repeat of ids begins and ends with an id. Here each
 //! id is offered the last place where it and the next one occurred.
-
-use std::hint::select_unpredictable;
 
 use wide::u8x32;
 
@@ -11,29 +9,36 @@ use crate::vectors::with_widest_vectors;
 
 /// Those of a full frame, as shards are written. Their places fit 16 bits, and their bytes one
 /// block of zstd.
-const FRAME_IDS: usize = 1 << 15;
-const HASH_BITS: u32 = 13;
-const SHORTEST_MATCH: usize = 2;
-/// With fewer different pairs, as in bytes of text or in DNA, a pair tells little of what follows.
-const FEWEST_PAIRS: usize = 3000;
+pub const FRAME_IDS: usize = 1 << 15;
 /// How many ids are compared before the first branch.
-const COMPARED: usize = 16;
+pub const COMPARED: usize = 16;
+/// No match begins among the last ids, so that a comparison stays within the frame.
+const SEARCHED: usize = FRAME_IDS - COMPARED;
+const HASH_BITS: u32 = 13;
+/// So many places are looked up before any of them is noted, since a read after a write is slow.
+const LINKED: usize = 8;
+const SHORTEST_MATCH: usize = 2;
+/// With fewer different pairs, as in bytes of text, it takes four ids to tell what follows.
+const FEWEST_PAIRS: usize = 3000;
+/// With fewer different runs of four, as in DNA, zstd's own search does better.
+const FEWEST_FOURS: usize = 1500;
 /// A step waits for the one before it, so several parts of the frame take steps in turn.
 const PARTS: usize = 4;
 
-/// The ids from `at` on repeat those from `from` on.
+/// The ids of `start..end` repeat those from `source` on. Those of `literals..start` repeat none.
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct Match {
-    pub at: u16,
-    pub from: u16,
-    pub length: u16,
+    pub start: u16,
+    pub end: u16,
+    pub source: u16,
+    pub literals: u16,
 }
 
 /// What a thread keeps from one frame to the next. No result depends on it.
-#[derive(Default)]
 pub struct Finder {
-    earlier: Vec<u16>,
-    matches: Vec<Match>,
+    earlier: [u16; FRAME_IDS],
+    matches: [Match; FRAME_IDS],
 }
 
 struct Part {
@@ -44,88 +49,110 @@ struct Part {
 }
 
 impl Finder {
+    pub fn new() -> Box<Self> {
+        Box::new(Self {
+            earlier: [0; _],
+            matches: [Match::default(); _],
+        })
+    }
+
     /// Matches in order, none overlapping the next; `None` leaves the frame to zstd's own search.
-    pub fn find(&mut self, frame: &[u8], id_bytes: usize) -> Option<&[Match]> {
+    pub fn find<const WIDTH: usize>(&mut self, frame: &[u8]) -> Option<&mut [Match]> {
         with_widest_vectors(
             #[inline(always)]
-            || match id_bytes {
-                2 => self.find_in::<2>(frame),
-                4 => self.find_in::<4>(frame),
-                _ => None,
+            || {
+                let is_linked = frame.len() == FRAME_IDS * WIDTH
+                    && (self.link::<WIDTH, 2>(frame) >= FEWEST_PAIRS
+                        || self.link::<WIDTH, 4>(frame) >= FEWEST_FOURS);
+                if is_linked {
+                    Some(self.follow::<WIDTH>(frame))
+                } else {
+                    None
+                }
             },
         )
     }
 
+    /// Notes where each run of `RUN` ids may have been before, and returns how many hashes occur.
     #[inline(always)]
-    fn find_in<const WIDTH: usize>(&mut self, frame: &[u8]) -> Option<&[Match]> {
-        // No match begins among the last ids, so that a comparison stays within the frame.
-        let count = FRAME_IDS - COMPARED;
-        if frame.len() != FRAME_IDS * WIDTH || self.link::<WIDTH>(frame, count) < FEWEST_PAIRS {
-            return None;
+    fn link<const WIDTH: usize, const RUN: usize>(&mut self, frame: &[u8]) -> usize {
+        let mut latest = [0_u16; 1 << HASH_BITS];
+        let groups = self.earlier[..SEARCHED].as_chunks_mut::<LINKED>().0;
+        for (number, earlier) in groups.iter_mut().enumerate() {
+            let first = number * LINKED;
+            let ids = &frame[first * WIDTH..(first + LINKED + RUN) * WIDTH];
+            let hashes: [usize; LINKED] =
+                std::array::from_fn(|at| hash(&ids[at * WIDTH..(at + RUN) * WIDTH]));
+            for at in 0..LINKED {
+                earlier[at] = latest[hashes[at]];
+            }
+            for at in 0..LINKED {
+                latest[hashes[at]] = (first + at) as u16;
+            }
         }
-        self.matches.resize(count, Match::default());
-        let edge = |part: usize| (part * count / PARTS).max(1);
+        latest
+            .iter()
+            .map(|&at| u16::from(at > 0))
+            .sum::<u16>()
+            .into()
+    }
+
+    #[inline(always)]
+    fn follow<const WIDTH: usize>(&mut self, frame: &[u8]) -> &mut [Match] {
+        let edge = |part: usize| (part * SEARCHED / PARTS).max(1);
         let mut parts: [Part; PARTS] = std::array::from_fn(|part| {
             let (at, end) = (edge(part), edge(part + 1));
             let stored = at;
             Part { at, end, stored }
         });
-        let (earlier, matches) = (&self.earlier[..count], &mut self.matches[..count]);
-        while parts.iter().all(|part| part.at < part.end) {
+        while parts.iter().any(|part| part.at < part.end) {
             let [first, second, third, fourth] = &mut parts;
-            first.step::<WIDTH>(frame, earlier, matches);
-            second.step::<WIDTH>(frame, earlier, matches);
-            third.step::<WIDTH>(frame, earlier, matches);
-            fourth.step::<WIDTH>(frame, earlier, matches);
+            self.step::<WIDTH>(frame, first);
+            self.step::<WIDTH>(frame, second);
+            self.step::<WIDTH>(frame, third);
+            self.step::<WIDTH>(frame, fourth);
         }
         let mut found = 0;
         for (number, mut part) in parts.into_iter().enumerate() {
-            while part.at < part.end {
-                part.step::<WIDTH>(frame, earlier, matches);
+            if part.at > part.end {
+                // Its last match reaches into the next part.
+                let last = &mut self.matches[part.stored - 1];
+                last.end = part.end as u16;
+                part.stored -= usize::from(usize::from(last.end - last.start) < SHORTEST_MATCH);
             }
-            matches.copy_within(edge(number)..part.stored, found);
+            self.matches.copy_within(edge(number)..part.stored, found);
             found += part.stored - edge(number);
         }
-        Some(&self.matches[..found])
+        &mut self.matches[..found]
     }
 
-    /// Notes where each pair may have been before, and returns how many hashes occur.
+    /// Passes a match or one id. A match is stored either way, and kept only if it is one.
     #[inline(always)]
-    fn link<const WIDTH: usize>(&mut self, frame: &[u8], count: usize) -> usize {
-        let mut latest = [0_u16; 1 << HASH_BITS];
-        self.earlier.resize(count, 0);
-        for (at, earlier) in self.earlier.iter_mut().enumerate() {
-            let mut pair = [0; 8];
-            pair[..2 * WIDTH].copy_from_slice(&frame[at * WIDTH..at * WIDTH + 2 * WIDTH]);
-            let hash = u64::from_le_bytes(pair).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-            *earlier =
-                std::mem::replace(&mut latest[(hash >> (64 - HASH_BITS)) as usize], at as u16);
+    fn step<const WIDTH: usize>(&mut self, frame: &[u8], part: &mut Part) {
+        if part.at >= part.end {
+            return;
         }
-        latest.iter().filter(|&&at| at > 0).count()
+        let (at, source) = (part.at, self.earlier[part.at]);
+        let mut length = same_ids::<WIDTH>(frame, source.into(), at);
+        let mut more = length;
+        while more == COMPARED && at + length < part.end {
+            more = same_ids::<WIDTH>(frame, usize::from(source) + length, at + length);
+            length += more;
+        }
+        part.at += length.max(1);
+        let found = &mut self.matches[part.stored % FRAME_IDS];
+        (found.start, found.end, found.source) = (at as u16, part.at as u16, source);
+        part.stored += usize::from(length >= SHORTEST_MATCH);
     }
 }
 
-impl Part {
-    /// Passes a match or one id. A match is stored either way, and kept only if it is one.
-    #[inline(always)]
-    fn step<const WIDTH: usize>(&mut self, frame: &[u8], earlier: &[u16], matches: &mut [Match]) {
-        let (at, from) = (self.at, earlier[self.at]);
-        let mut length = same_ids::<WIDTH>(frame, from.into(), at);
-        let mut more = length;
-        while more == COMPARED && at + length < self.end {
-            more = same_ids::<WIDTH>(frame, usize::from(from) + length, at + length);
-            length += more;
-        }
-        length = length.min(self.end - at);
-        let is_match = length >= SHORTEST_MATCH;
-        matches[self.stored] = Match {
-            at: at as u16,
-            from,
-            length: length as u16,
-        };
-        self.stored += usize::from(is_match);
-        self.at += select_unpredictable(is_match, length, 1);
-    }
+/// Of at most 16 bytes.
+#[inline(always)]
+fn hash(ids: &[u8]) -> usize {
+    let mut bytes = [0; 16];
+    bytes[..ids.len()].copy_from_slice(ids);
+    let [low, high] = bytemuck::cast::<_, [u64; 2]>(bytes).map(u64::from_le);
+    ((low ^ high.rotate_left(16)).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - HASH_BITS)) as usize
 }
 
 /// How many ids are alike from two places on, up to `COMPARED`.

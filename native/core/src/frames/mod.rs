@@ -1,7 +1,9 @@
 //! Independent zstd frames, each with a checksum of its content.
 
+mod fse;
 mod matches;
 mod sequences;
+mod token_frame;
 
 use std::cell::RefCell;
 use std::io::Cursor;
@@ -11,7 +13,7 @@ use std::{io, thread};
 use zstd::bulk::Compressor;
 use zstd::zstd_safe::{self, DCtx};
 
-use sequences::TokenCompressor;
+use token_frame::TokenCompressor;
 
 /// Up to this level, a search among whole ids is faster than zstd's and finds as much.
 const LAST_QUICK_LEVEL: i32 = 3;
@@ -70,7 +72,10 @@ fn compress_in_turn(data: &[u8], settings: Settings) -> io::Result<Frames> {
         .try_lock()
         .ok()
         .and_then(|mut all| all.pop());
-    let (mut compressor, mut quick) = spare.unwrap_or_default();
+    let (mut compressor, mut quick) = match spare {
+        Some(spare) => spare,
+        None => (Compressor::default(), TokenCompressor::new()?),
+    };
     compressor.set_compression_level(level)?;
     compressor.include_checksum(true)?;
     let room = |content: &[u8]| zstd_safe::compress_bound(content.len());
@@ -120,13 +125,17 @@ mod tests {
     fn ids(seed: u64, id_bytes: usize) -> Vec<u8> {
         let mut draws = (seed << 32..).map(crate::permutation::splitmix64);
         let mut below = |limit: usize| draws.next().unwrap() as usize % limit;
-        let (count, vocabulary) = (below(100_000), [200, 60_000][below(2)]);
-        let (most_new, most_repeated) = (1 + below(30), 2 << below(9));
+        let (count, vocabulary) = (below(100_000), [30, 200, 20_000, 60_000][below(4)]);
+        let (most_new, most_repeated) = (2 << below(12), 2 << below(13));
         let mut ids = vec![0];
         while ids.len() < count {
-            (0..below(most_new + 1)).for_each(|_| ids.push(below(vocabulary)));
+            let (new, repeated) = (
+                below(most_new) >> below(8),
+                below(most_repeated) >> below(12),
+            );
+            (0..new).for_each(|_| ids.push(below(vocabulary)));
             let distance = 1 + below(ids.len()) % (1 << below(17));
-            (0..below(most_repeated)).for_each(|_| ids.push(ids[ids.len() - distance]));
+            (0..repeated).for_each(|_| ids.push(ids[ids.len() - distance]));
         }
         let bytes = |id: usize| id.to_le_bytes().into_iter().take(id_bytes);
         ids.into_iter().flat_map(bytes).collect()
@@ -135,7 +144,7 @@ mod tests {
     #[test]
     fn frames_of_ids_decode_and_depend_on_their_ids_alone() {
         let mut found_here = 0;
-        for (seed, id_bytes) in (0..120).zip([2, 4].into_iter().cycle()) {
+        for (seed, id_bytes) in (0..400).zip([2, 4].into_iter().cycle()) {
             let (data, frame_bytes, level) = (ids(seed, id_bytes), id_bytes << 15, 3);
             let settings = Settings {
                 frame_bytes,
@@ -150,14 +159,38 @@ mod tests {
                 decode(frame, &mut decoded).unwrap();
                 assert!(decoded == content, "seed {seed}");
                 let mut alone = Vec::with_capacity(2 * frame_bytes);
-                if let Some(()) = TokenCompressor::default().compress(content, id_bytes, &mut alone)
+                if let Some(()) = TokenCompressor::new()
+                    .unwrap()
+                    .compress(content, id_bytes, &mut alone)
                 {
                     assert!(alone == frame, "seed {seed}");
                     found_here += 1;
                 }
             }
         }
-        assert!(found_here > 40, "{found_here}");
+        assert!(found_here > 150, "{found_here}");
+    }
+
+    #[test]
+    fn a_single_match_of_any_length_at_any_place_decodes() {
+        let mut compressor = TokenCompressor::new().unwrap();
+        let (mut found_here, mut decoded) = (0, vec![0; 1 << 17]);
+        let sizes = || (1..40).chain((6..15).flat_map(|bits| [(1 << bits) - 1, 1 << bits]));
+        for (start, length) in sizes().zip(sizes().rev()).chain(sizes().zip(sizes())) {
+            for (start, distance) in [(start + 8, 8), (start + 8, start + 8), (16_300, 999)] {
+                let mut ids = Vec::from_iter(0..1_u32 << 15);
+                (start..start + length)
+                    .filter(|&at| at < 1 << 15)
+                    .for_each(|at| ids[at] = ids[at - distance]);
+                let (content, mut frame) = (bytemuck::cast_slice(&ids), vec![]);
+                if compressor.compress(content, 4, &mut frame).is_some() {
+                    decode(&frame, &mut decoded).unwrap();
+                    assert!(decoded == content, "{start} {length} {distance}");
+                    found_here += 1;
+                }
+            }
+        }
+        assert!(found_here > 200, "{found_here}");
     }
 
     fn sample() -> Vec<u8> {
