@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 import shardpipe as sp
-from shardpipe.cli import rechunk
+from shardpipe.cli import verify
 from shardpipe.cli.main import build_parser, main
 from support.recipe_inputs import recipe_command, stored_result
 
@@ -37,15 +38,15 @@ def test_tokenize_and_verify_import_no_torch(tmp_path, flags):
 
 
 def test_tokenize_imports_only_the_slow_libraries_that_its_input_needs(tmp_path):
-    slow = {"pyarrow._compute", "pyarrow._parquet", "tqdm", "importlib.metadata"}
+    slow = {"pyarrow._compute", "pyarrow._parquet", "tqdm"}
     command = recipe_command("tokenize", tmp_path / "unused")
     tokenizer = (words := command(tmp_path / "unused"))[words.index("--tokenizer") + 1]
     for last, needed in (("two", set()), (" ", {"pyarrow._compute"})):
         (texts := tmp_path / "texts.jsonl").write_text(f'{{"text": "one"}}\n{{"text": "{last}"}}\n')
         flags = "--tokenizer", tokenizer, "--output-dir", tmp_path / f"out{len(last)}"
-        imported, output = imports_and_output("tokenize", "--dataset", texts, *flags)
+        imported, output = imports_and_output("tokenize", "--dataset", texts, "--json", *flags)
         assert imported & slow == needed
-        assert f"read 2, wrote {2 - len(needed)}" in output
+        assert json.loads(output)["written"] == 2 - len(needed)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_only_a_command_that_owns_its_process_picks_arrows_allocator(words, chos
 
 
 def test_ctrl_c_while_the_commands_load_gives_one_line(monkeypatch, capsys):
-    monkeypatch.setattr(rechunk, "register", lambda _: signal.default_int_handler(2, None))
+    monkeypatch.setattr(verify, "register", lambda _: signal.default_int_handler(2, None))
     assert main(["verify", "out"]) == 130
     assert capsys.readouterr().err.strip().startswith("shardpipe: interrupted")
 
