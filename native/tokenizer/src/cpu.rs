@@ -13,11 +13,30 @@ use wide::u8x64;
 #[derive(Clone, Copy)]
 pub struct Cpu {
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    has_avx2: bool,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     has_avx512: bool,
 }
 
 impl Cpu {
-    pub const PLAIN: Self = Self { has_avx512: false };
+    pub const PLAIN: Self = Self {
+        has_avx2: false,
+        has_avx512: false,
+    };
+
+    /// Each set of instructions that this processor can run, the plain one first.
+    #[cfg(test)]
+    pub fn all() -> [Self; 3] {
+        let best = at_full_speed(|cpu| cpu);
+        let has_avx512 = false;
+        [Self::PLAIN, Self { has_avx512, ..best }, best]
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn has_avx2(self) -> bool {
+        self.has_avx2
+    }
 
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
@@ -31,19 +50,40 @@ impl Cpu {
         Block(padded(bytes), self)
     }
 
-    /// The positions of the set bits in order, and then anything. `None` unless that is quick.
+    /// The positions of the set bits in order, and then anything: once after a zero, and once alone.
+    /// The lowest bit must not be set.
     #[inline(always)]
-    pub fn positions(self, bits: u64) -> Option<[u8; 64]> {
+    pub fn positions(self, bits: u64) -> [[u8; 64]; 2] {
         #[cfg(target_arch = "x86_64")]
         if self.has_avx512 {
-            let all: [u8; 64] = std::array::from_fn(|at| at as u8);
+            let all = cast(std::array::from_fn::<u8, 64, _>(|at| at as u8));
             // SAFETY: the flag is set only where the processor has AVX-512.
-            return Some(cast(unsafe { _mm512_maskz_compress_epi8(bits, cast(all)) }));
+            return cast(unsafe {
+                [
+                    _mm512_maskz_compress_epi8(bits | 1, all),
+                    _mm512_maskz_compress_epi8(bits, all),
+                ]
+            });
         }
-        let _ = bits;
-        None
+        let mut positions = [0; 80];
+        for (byte, first) in bits.to_le_bytes().into_iter().zip((0..).step_by(8)) {
+            let eight = IN_A_BYTE[usize::from(byte)] + u64::from_le_bytes([first; 8]);
+            let before = (bits & low_bits(first.into())).count_ones() as usize;
+            positions[1 + before..][..8].copy_from_slice(&eight.to_le_bytes());
+        }
+        [padded(&positions), padded(&positions[1..])]
     }
 }
+
+/// The positions of the set bits of each byte, from the lowest byte of the entry on.
+static IN_A_BYTE: [u64; 256] = {
+    let (mut table, mut byte) = ([0; 256], 1_usize);
+    while byte < 256 {
+        table[byte] = table[byte & (byte - 1)] << 8 | byte.trailing_zeros() as u64;
+        byte += 1;
+    }
+    table
+};
 
 /// Answers a question about each of 64 bytes, with one bit for each.
 #[derive(Clone, Copy)]
@@ -69,7 +109,7 @@ impl Block {
         above_first.simd_le(u8x64::splat(last - first)).to_bitmask()
     }
 
-    /// Each byte's entry in a table, by its low seven bits.
+    /// Each ASCII byte's entry in a table, and anything for the others.
     #[inline(always)]
     pub fn translate(self, table: &[u8; 128], out: &mut [u8; 64]) {
         #[cfg(target_arch = "x86_64")]
@@ -77,6 +117,26 @@ impl Block {
             let [low, high]: [__m512i; 2] = cast(*table);
             // SAFETY: the flag is set only where the processor has AVX-512.
             *out = cast(unsafe { _mm512_permutex2var_epi8(low, cast(self.0), high) });
+            return;
+        }
+        #[cfg(target_arch = "x86_64")]
+        if self.1.has_avx2 {
+            let (rows, mut halves): ([__m128i; 8], [__m256i; 2]) = (cast(*table), cast(self.0));
+            for half in &mut halves {
+                let bytes = *half;
+                for (row, before) in rows.into_iter().zip((-1..=i8::MAX).step_by(16)) {
+                    // SAFETY: the flag is set only where the processor has AVX2.
+                    *half = unsafe {
+                        let entries = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(row), bytes);
+                        _mm256_blendv_epi8(
+                            *half,
+                            entries,
+                            _mm256_cmpgt_epi8(bytes, cast([before; 32])),
+                        )
+                    };
+                }
+            }
+            *out = cast(halves);
             return;
         }
         for at in 0..64 {
@@ -110,14 +170,20 @@ pub fn at_full_speed<R>(work: impl FnOnce(Cpu) -> R) -> R {
         #[target_feature(enable = "avx2,bmi1,bmi2,lzcnt,popcnt")]
         #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vbmi2")]
         fn with_avx512<R>(work: impl FnOnce(Cpu) -> R) -> R {
-            work(Cpu { has_avx512: true })
+            work(Cpu {
+                has_avx2: true,
+                has_avx512: true,
+            })
         }
         /// # Safety
         ///
         /// The processor must have these features.
         #[target_feature(enable = "avx2,bmi1,bmi2,lzcnt,popcnt")]
         fn with_avx2<R>(work: impl FnOnce(Cpu) -> R) -> R {
-            work(Cpu::PLAIN)
+            work(Cpu {
+                has_avx2: true,
+                has_avx512: false,
+            })
         }
         match level() {
             // SAFETY: the processor has every one of these features.
@@ -203,4 +269,29 @@ fn pad<const N: usize>(bytes: &[u8]) -> [u8; N] {
     let mut padded = [0; N];
     padded[..bytes.len()].copy_from_slice(bytes);
     padded
+}
+
+#[cfg(test)]
+mod tests {
+    use std::array::from_fn;
+
+    use super::*;
+
+    #[test]
+    fn every_set_of_instructions_translates_and_lists_alike() {
+        let table = from_fn(|at| (at as u8).wrapping_mul(37) ^ 0xA5);
+        for cpu in Cpu::all() {
+            for first in [0, 64] {
+                let (bytes, mut found) = (from_fn::<_, 64, _>(|at| (first + at) as u8), [0; 64]);
+                cpu.block(&bytes).translate(&table, &mut found);
+                assert_eq!(found, table[first..first + 64]);
+            }
+            let mixed = (0..999_u64).map(|seed| seed.wrapping_mul(0x9E37_79B9_7F4A_7C15));
+            for bits in mixed.chain([u64::MAX, 1 << 63]).map(|bits| bits & !1) {
+                let [after_zero, alone] = cpu.positions(bits);
+                assert!(after_zero.starts_with(&Vec::from_iter(ones(bits | 1).map(|at| at as u8))));
+                assert!(alone.starts_with(&Vec::from_iter(ones(bits).map(|at| at as u8))));
+            }
+        }
+    }
 }

@@ -4,6 +4,8 @@
 //! with no branch that depends on what was read, and their reads overlap.
 
 #[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
 mod avx512;
 mod table;
 
@@ -50,28 +52,18 @@ impl Word {
 /// Queues the words that follow each other from `start`: bit `i` says that one ends `i` bytes on.
 /// Returns where the last ends.
 #[inline(always)]
-pub fn push_words(cpu: Cpu, start: usize, mut ends: u64, words: &mut Vec<Word>) -> usize {
+pub fn push_words(cpu: Cpu, start: usize, ends: u64, words: &mut Vec<Word>) -> usize {
     // Rounds of a fixed size, with the excess dropped, keep the branches predictable.
     let (count, last) = (ends.count_ones() as usize, ends.ilog2() as usize);
     let total = words.len() + count;
-    if let Some((starts, ends)) = cpu.positions(ends | 1).zip(cpu.positions(ends)) {
-        let word = |at: usize| Word {
-            start: start as u32 + u32::from(starts[at]),
-            len: ends[at].wrapping_sub(starts[at]).into(),
-        };
-        words.extend((0..32).map(word));
-        if count > 32 {
-            words.extend((32..64).map(word));
-        }
-    } else {
-        let mut from = start;
-        while ends != 0 {
-            words.extend((0..16).map(|_| {
-                let end = start + ends.trailing_zeros() as usize;
-                ends &= ends.wrapping_sub(1);
-                Word::new(std::mem::replace(&mut from, end)..end)
-            }));
-        }
+    let [starts, ends] = cpu.positions(ends);
+    let word = |at: usize| Word {
+        start: start as u32 + u32::from(starts[at]),
+        len: ends[at].wrapping_sub(starts[at]).into(),
+    };
+    words.extend((0..32).map(word));
+    if count > 32 {
+        words.extend((32..64).map(word));
     }
     words.truncate(total);
     start + last
@@ -250,9 +242,15 @@ impl<const MOST_BUCKETS: usize> WordCache<MOST_BUCKETS> {
     fn aim(&self, cpu: Cpu, text: &[u8], words: &[Word], probes: &mut Probes) {
         let bits = self.table.bits;
         #[cfg(target_arch = "x86_64")]
-        if let Some(group) = words.first_chunk().filter(|_| cpu.has_avx512()) {
-            // SAFETY: the processor has AVX-512.
-            if unsafe { avx512::aim(bits, text, group, probes) } {
+        if let Some(group) = words.first_chunk().filter(|_| cpu.has_avx2()) {
+            // SAFETY: the processor has the instructions that are picked.
+            let is_done = unsafe {
+                match cpu.has_avx512() {
+                    true => avx512::aim(bits, text, group, probes),
+                    false => avx2::aim(bits, text, group, probes),
+                }
+            };
+            if is_done {
                 return;
             }
         }
@@ -273,10 +271,16 @@ impl<const MOST_BUCKETS: usize> WordCache<MOST_BUCKETS> {
         #[cfg(target_arch = "x86_64")]
         if let Some(found) = self.found[group.clone()]
             .first_chunk_mut()
-            .filter(|_| cpu.has_avx512())
+            .filter(|_| cpu.has_avx2())
         {
-            // SAFETY: the processor has AVX-512, and the table has not changed since `aim`.
-            let unsettled = unsafe { avx512::read(buckets, probes, next, found) };
+            // SAFETY: the processor has the instructions that are picked, and the table has not
+            // changed since `aim`.
+            let unsettled = unsafe {
+                match cpu.has_avx512() {
+                    true => avx512::read(buckets, probes, next, found),
+                    false => avx2::read(buckets, probes, next, found),
+                }
+            };
             return ones(unsettled).for_each(|at| self.unsettled.push(number(at)));
         }
         let mut is_settled = [1; GROUP];
@@ -360,6 +364,39 @@ mod tests {
     fn a_word_may_have_no_ids_or_more_than_bytes() {
         check(|word| vec![word.len() as u32; word.len() * usize::from(word[word.len() - 1] % 97)]);
         check(|word| vec![7; word.len() * 3]);
+    }
+
+    /// A wrong place would only slow encoding down, so the ids cannot show it.
+    #[test]
+    fn every_set_of_instructions_finds_the_same_entries() {
+        let text = Vec::from_iter((0..999_u32).map(|at| (at * at / 7) as u8));
+        let word = |n: usize| match n % 19 {
+            0 => Word::token(u32::MAX - n as u32),
+            len => Word::new(n % 900..n % 900 + len),
+        };
+        let mut cache = WordCache::<1024>::default();
+        let known = Vec::from_iter((0..3000).filter(|n| n % 3 > 0).map(word));
+        let outcome = cache.resolve(&text, &known, |misses, ids| {
+            for miss in misses {
+                ids.push(miss.word.start);
+                miss.ids = ids.len() - 1..ids.len();
+            }
+            Ok(())
+        });
+        assert!(outcome.is_ok());
+        for first in (0..3000).step_by(GROUP) {
+            let words = Vec::from_iter((first..first + GROUP).map(word));
+            let [plain, others @ ..] = Cpu::all().map(|cpu| {
+                let mut probes = NO_PROBES;
+                cache.unsettled.clear();
+                cache.aim(cpu, &text, &words, &mut probes);
+                cache.read(cpu, 0..GROUP, &probes, &NO_PROBES);
+                let hits = (0..GROUP).filter(|&at| !cache.unsettled.contains(&(at as u32)));
+                Vec::from_iter(hits.map(|at| (at, cache.found[at].0)))
+            });
+            assert!((8..GROUP - 8).contains(&plain.len()), "{}", plain.len());
+            assert!(others.iter().all(|hits| *hits == plain));
+        }
     }
 
     fn check(ids_of: fn(&[u8]) -> Vec<u32>) {
