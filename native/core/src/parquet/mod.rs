@@ -11,6 +11,8 @@ use std::ops::Range;
 use pages::{Content, Page, pages_of};
 use snappy::SLACK;
 
+use crate::vectors::with_widest_vectors;
+
 pub struct Column {
     pub rows: usize,
     pub is_nullable: bool,
@@ -91,7 +93,10 @@ fn decompressed(chunk: &[u8], pages: &[Page]) -> Option<Vec<u8>> {
         if page.size > raw.len() || !stream.is_empty() {
             let output = &mut buffer[at + raw.len()..];
             let end = chunk_at + page.stored.end - at - raw.len();
-            snappy::decode(output, end - stream.len()..end, page.size - raw.len())?;
+            with_widest_vectors(
+                #[inline(always)]
+                || snappy::decode(output, end - stream.len()..end, page.size - raw.len()),
+            )?;
         }
         at += page.size;
     }

@@ -1,4 +1,4 @@
-//! Snappy, in which text is short literals and short copies in no order that a CPU can predict.
+//! Snappy, in which text is short literals and short copies in no order that a STRIDEU can predict.
 //!
 //! The stream lies in the same buffer as its output. So both kinds are one copy of a fixed size
 //! from some place in that buffer, with no branch between them.
@@ -11,29 +11,81 @@ use crate::back_reference;
 
 /// The longest copy. So many bytes must follow both the output and the stream.
 pub const SLACK: usize = 64;
+/// Few elements are longer than this.
+const STRIDE: usize = SLACK / 2;
 /// The length of a longer literal is in the next bytes.
 const SHORT_LITERAL: usize = 60;
 const LITERAL: usize = 0;
 const NEAR_COPY: usize = 1;
 const FAR_COPY: usize = 3;
 
+/// What the first byte of an element says.
+#[derive(Clone, Copy)]
+struct Tag {
+    length: u8,
+    /// From this distance on, the element is one plain copy.
+    least_distance: u32,
+    /// The bits of the distance that it holds, and those that the next bytes hold.
+    distance: u16,
+    distance_mask: u16,
+}
+
+static TAGS: [Tag; 256] = {
+    let mut tags = [Tag::of(0); 256];
+    let mut byte = 0;
+    while byte < 256 {
+        tags[byte] = Tag::of(byte);
+        byte += 1;
+    }
+    tags
+};
+
+impl Tag {
+    const fn of(byte: usize) -> Self {
+        let (kind, upper) = (byte & 3, byte >> 2);
+        let (length, distance, distance_mask) = match kind {
+            LITERAL => (upper + 1, 0, 0),
+            NEAR_COPY => ((upper & 7) + 4, upper >> 3 << 8, 0xFF),
+            _ => (upper + 1, 0, 0xFFFF),
+        };
+        let least_distance = match kind {
+            LITERAL if length <= SHORT_LITERAL => 0,
+            LITERAL | FAR_COPY => u32::MAX,
+            _ => length as u32,
+        };
+        Self {
+            length: length as u8,
+            least_distance,
+            distance: distance as u16,
+            distance_mask,
+        }
+    }
+}
+
 /// Decodes `buffer[stream]` to `buffer[..size]`. After a failure the buffer may hold anything.
+#[inline(always)]
 pub fn decode(buffer: &mut [u8], stream: Range<usize>, size: usize) -> Option<()> {
     let mut rest = buffer.get(stream.clone())?;
     (varint(&mut rest)? == size as u64).then_some(())?;
     let (mut at, mut filled) = (stream.end - rest.len(), 0_usize);
+    let last = buffer
+        .len()
+        .checked_sub(SLACK)
+        .filter(|&last| stream.end <= last)?;
     while at < stream.end {
-        let word = u64::from_le_bytes(*buffer.get(at..)?.first_chunk()?) as usize;
-        let (kind, upper, next) = (word & 3, word >> 2 & 63, word >> 8);
-        let (is_literal, is_near) = (kind == LITERAL, kind == NEAR_COPY);
-        let mut length = select_unpredictable(is_near, (upper & 7) + 4, upper + 1);
-        let distance = select_unpredictable(is_near, upper >> 3 << 8 | next & 0xFF, next & 0xFFFF);
-        let is_apart = (length <= distance) & (distance <= filled) & (kind != FAR_COPY);
-        if select_unpredictable(is_literal, length <= SHORT_LITERAL, is_apart) {
+        let word = u64::from_le_bytes(*buffer[at..].first_chunk()?) as usize;
+        let (tag, kind, next) = (&TAGS[word & 0xFF], word & 3, word >> 8);
+        let (is_literal, mut length) = (kind == LITERAL, usize::from(tag.length));
+        let distance = usize::from(tag.distance | next as u16 & tag.distance_mask);
+        if distance >= tag.least_distance as usize {
             let from = select_unpredictable(is_literal, at + 1, filled.wrapping_sub(distance));
-            let bytes: [u8; SLACK] = *buffer.get(from..)?.first_chunk()?;
-            *buffer.get_mut(filled..)?.first_chunk_mut()? = bytes;
-            at += 1 + select_unpredictable(is_literal, upper + 1, kind);
+            (from <= last && filled <= last).then_some(())?;
+            let bytes: [u8; STRIDE] = *buffer[from..].first_chunk()?;
+            *buffer[filled..].first_chunk_mut()? = bytes;
+            if length > STRIDE {
+                buffer.copy_within(from + STRIDE..from + SLACK, filled + STRIDE);
+            }
+            at += 1 + select_unpredictable(is_literal, (word >> 2 & 63) + 1, kind);
         } else if is_literal {
             let length_bytes = length - SHORT_LITERAL;
             length = 1 + (next & ((1 << (8 * length_bytes)) - 1));
