@@ -42,6 +42,9 @@ pub fn to_columns(data: &[u8], max_depth: usize) -> Option<Table<'_>> {
         if scanner.peek() == Some(b'{') {
             table.push_row(&mut scanner, max_depth)?;
             table.lines.push(line);
+            if table.lines.len() == 1 {
+                table.make_room(scanner.at, data.len());
+            }
         }
         if scanner.peek().is_none() {
             break;
@@ -68,6 +71,17 @@ pub fn is_too_deep(data: &[u8], max_depth: usize) -> bool {
 }
 
 impl<'a> Table<'a> {
+    /// A text that is most of the first row may be most of the data. Growing would copy it often.
+    fn make_room(&mut self, first_row_bytes: usize, data_bytes: usize) {
+        for column in &mut self.columns {
+            if let Values::Text { bytes, .. } = &mut column.values
+                && bytes.len() > first_row_bytes / 2
+            {
+                bytes.reserve_exact(data_bytes - first_row_bytes + WINDOW);
+            }
+        }
+    }
+
     fn push_row(&mut self, scanner: &mut Scanner<'a>, max_depth: usize) -> Option<()> {
         let mut keys = 0;
         while keys == 0 || scanner.peek()? != b'}' {

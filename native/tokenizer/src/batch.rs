@@ -113,11 +113,11 @@ pub fn run<T: Id>(
     let mut output = jobs.output.into_inner().expect("no worker panicked");
     output.gather(&jobs.done, format);
     let mut rows = output.rows?;
-    if jobs.prefaulter.is_none() {
+    if jobs.prefaulter.is_some() {
+        rows.ids.shrink_to_fit();
+    } else if rows.ids.len() < rows.ids.capacity() / 3 {
         // Freed whole, the buffer serves the next call. Shrunk, it would need fresh pages.
         rows.ids = rows.ids.clone();
-    } else {
-        rows.ids.shrink_to_fit();
     }
     Ok(rows)
 }
