@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from shardpipe.engine.write.engines import CLUSTER_ENGINES, ENGINES
-from shardpipe.errors import warn
-from shardpipe.printing import printable
 
 if TYPE_CHECKING:
     from shardpipe import FileOptions, Report, WriteOptions
@@ -132,8 +130,6 @@ def given_flags(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any
 
 
 def print_report(report: Report, args: argparse.Namespace) -> None:
-    from shardpipe.streams.sources.files import DAMAGED
-
     if args.engine in CLUSTER_ENGINES:
         back_end = importlib.import_module(CLUSTER_ENGINES[args.engine])
         if not back_end.is_driver():
@@ -142,8 +138,3 @@ def print_report(report: Report, args: argparse.Namespace) -> None:
         print(json.dumps(report.to_dict(), indent=2))
     if not args.quiet or report.mostly_dropped:
         print(report, file=sys.stderr)
-    if examples := report.examples.get(DAMAGED):
-        warn(
-            f"rows of damaged input files are missing from {report.output}, and may be far more "
-            f"than the rejects count. The first is {printable(examples[0])}"
-        )

@@ -15,6 +15,8 @@ _EXAMPLE_CHARS = 400
 _LIMITS = (PAST_LIMIT, "drop_last")
 _TOLERATED_CUT = 0.01
 
+DAMAGED = "damaged file"
+"""The reason for a reject that may stand for any number of records."""
 UNUSED = "unused "
 """Starts the name of a note that counts records of which a stage left out a part."""
 TOKENS_SEEN, TOKENS_CUT = "tokens_seen", "tokens_cut"
@@ -187,11 +189,17 @@ class Report:
         return lines
 
     def losses(self, told: set[str], *, is_final: bool = True) -> list[str]:
-        """Warnings about text that kept records lost, except on the topics in `told`, which grows.
+        """Warnings about losses that no count shows, except on the topics in `told`, which grows.
 
         While a run goes on, the share of tokens that were cut is judged only once it is steady.
         """
         messages = []
+        if DAMAGED in self.examples and DAMAGED not in told:
+            told.add(DAMAGED)
+            messages.append(
+                "rows of damaged input files are missing, and may be far more than the rejects "
+                f"count. The first is {printable(self.examples[DAMAGED][0])}"
+            )
         if new := sorted(x for x in self.notes if x.startswith(UNUSED) and x not in told):
             told.update(new)
             parts = ", ".join(printable(name.removeprefix(UNUSED)) for name in new[:10])

@@ -105,6 +105,16 @@ def test_a_cut_stream_keeps_its_whole_lines_and_counts_the_rest(tmp_path, suffix
     assert outcome.records
 
 
+def test_a_write_and_a_loader_each_warn_once_of_cut_files(tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.txt.gz").write_bytes(gzip.compress(NUMBERED)[:20_000])
+    pipe = sp.read_text(tmp_path / "*.gz")
+    for run in (lambda: pipe.write(sp.JSONLSink(tmp_path / "out")), lambda: list(pipe)):
+        with pytest.warns(sp.ShardpipeWarning, match=r"rows of damaged input .*a\.txt") as caught:
+            run()
+        assert len(caught) == 1
+
+
 @pytest.mark.parametrize(
     "compress", [gzip.compress, zstandard.ZstdCompressor(write_checksum=True).compress]
 )

@@ -195,7 +195,7 @@ class EpochIterator(ABC):
         for reason in report.examples.keys() - known:
             example = report.examples[reason][0]
             logger.warning("shardpipe is skipping bad records (%s), such as %s", reason, example)
-        if report.notes:
+        if report.notes or report.examples:
             self._warn_of_losses(is_final=False)
 
     def _warn_of_losses(self, *, is_final: bool) -> None:

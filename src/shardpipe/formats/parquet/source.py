@@ -14,6 +14,7 @@ from shardpipe import limits
 from shardpipe.arguments import format_bytes
 from shardpipe.data.block import BLOCK_BYTES, Block
 from shardpipe.data.origins import Origins, Place
+from shardpipe.data.report import DAMAGED
 from shardpipe.engine.protocols.source import LongPiece, OriginLookup
 from shardpipe.engine.protocols.stage import StageContext
 from shardpipe.errors import InputError, Reject
@@ -24,7 +25,6 @@ from shardpipe.storage.inputs import InputFile
 from shardpipe.stored_names import stored_as
 from shardpipe.streams.sources.arrow import arrow_block, plain_array
 from shardpipe.streams.sources.files import (
-    DAMAGED,
     TOO_LONG,
     FileFormat,
     Loaded,

@@ -10,6 +10,7 @@ from typing import IO
 
 from shardpipe.data.block import BLOCK_BYTES, EMPTY, Block
 from shardpipe.data.origins import Origins, Place
+from shardpipe.data.report import DAMAGED
 from shardpipe.engine.protocols.source import OriginLookup
 from shardpipe.engine.protocols.stage import StageContext
 from shardpipe.errors import NoInputError, Reject
@@ -28,7 +29,7 @@ from shardpipe.stored_names import stored_as
 from shardpipe.streams.pipe import Pipe, from_source
 from shardpipe.streams.sources.choosing import Paths, find_each, live_inputs
 from shardpipe.streams.sources.decompression import MAGIC_BYTES, decompressed, is_compressed
-from shardpipe.streams.sources.files import DAMAGED, Chosen, FileFormat, FileSource, Piece
+from shardpipe.streams.sources.files import Chosen, FileFormat, FileSource, Piece
 
 _MOST_PIECE_ROWS = 1024
 

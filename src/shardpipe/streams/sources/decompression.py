@@ -19,9 +19,9 @@ from typing import IO, Any
 import numpy as np
 
 from shardpipe import _native
+from shardpipe.data.report import DAMAGED
 from shardpipe.errors import InputError, Reject
 from shardpipe.storage.inputs import InputFile
-from shardpipe.streams.sources.files import DAMAGED
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 MAGIC_BYTES = 10

@@ -19,7 +19,6 @@ from shardpipe.engine.protocols.stage import StageContext
 from shardpipe.errors import Reject
 from shardpipe.storage.inputs import InputFile
 
-DAMAGED = "damaged file"
 TOO_LONG = "too long"
 BAD_ENCODING = "bad encoding"
 

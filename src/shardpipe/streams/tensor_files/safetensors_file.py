@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from shardpipe.data.block import BLOCK_BYTES, Block
 from shardpipe.data.origins import Origins, Place
+from shardpipe.data.report import DAMAGED
 from shardpipe.engine.protocols.stage import StageContext
 from shardpipe.errors import InputError, Reject
 from shardpipe.extras import require
@@ -17,7 +18,7 @@ from shardpipe.lazy_torch import torch
 from shardpipe.storage.inputs import InputFile
 from shardpipe.storage.locate import open_folder
 from shardpipe.stored_names import stored_as
-from shardpipe.streams.sources.files import DAMAGED, FileFormat, Piece, Unreadable
+from shardpipe.streams.sources.files import FileFormat, Piece, Unreadable
 from shardpipe.streams.sources.zip_members import ZipMember
 
 _require = functools.partial(require, extra="safetensors", purpose="a .safetensors file")
