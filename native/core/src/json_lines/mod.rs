@@ -3,9 +3,10 @@
 //! Only strings are decoded here. Other values are handed on as JSON, for the caller's parser to
 //! check and read, so that numbers mean exactly what they mean to it.
 
-use wide::u8x64;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 
-use crate::vectors::with_widest_vectors;
+use wide::u8x64;
 
 /// The values of one key.
 pub enum Values {
@@ -208,10 +209,7 @@ impl<'a> Scanner<'a> {
                 specials &= u64::MAX.unbounded_shl((self.at - start) as u32);
             }
             self.copy_until(self.at.max(start + WINDOW), out);
-            self.at += with_widest_vectors(
-                #[inline(always)]
-                || unescape_plain_text(&self.data[self.at..], out),
-            );
+            self.at += unescape_plain_text(&self.data[self.at..], out);
         }
     }
 
@@ -267,8 +265,16 @@ static ESCAPED: [Option<u8>; 256] = {
 
 /// Decodes whole windows in which each special byte begins an escape of one letter, and returns
 /// how many bytes it has read. Such are most of a long text.
-#[inline(always)]
 fn unescape_plain_text(data: &[u8], out: &mut Vec<u8>) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("popcnt") {
+        // SAFETY: the processor has both features.
+        return unsafe { avx2::unescape_plain_text(data, out) };
+    }
+    unescape_one_by_one(data, out)
+}
+
+fn unescape_one_by_one(data: &[u8], out: &mut Vec<u8>) -> usize {
     let (mut read, mut decoded) = (0, [0; 2 * WINDOW + 1]);
     while let Some(input) = data[read..].first_chunk::<{ 2 * WINDOW + 1 }>() {
         let (mut specials, mut from, mut to) = (special_bytes(input), 0, 0);
@@ -309,6 +315,53 @@ fn string_end(data: &[u8], mut at: usize) -> Option<usize> {
             b'\n' => return None,
             b'\\' => at += 2,
             _ => at += 1,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_text_decodes_at_least_up_to_the_window_of_its_first_rare_escape() {
+        let plain = [
+            (r"\\", "\\"),
+            (r"\n", "\n"),
+            ("n", "n"),
+            (r"\t", "\t"),
+            (r#"\""#, "\""),
+            ("t", "t"),
+            (r"\r", "\r"),
+            (r"\/", "/"),
+            ("r/u", "r/u"),
+            ("\u{7f}", "\u{7f}"),
+            ("Ü", "Ü"),
+        ];
+        let mut draws = (0..).map(crate::permutation::splitmix64);
+        let mut below = |limit: usize| draws.next().unwrap() as usize % limit;
+        for _ in 0..3000 {
+            let (mut json, mut text, mut ends) = (vec![], vec![], vec![(0, 0)]);
+            let (kinds, gap) = (1 + below(plain.len()), [1, 1, 9, 200][below(4)]);
+            while json.len() < 600 {
+                let filler = std::iter::repeat_n(("x", "x"), below(gap));
+                for (written, meant) in filler.chain([plain[below(kinds)]]) {
+                    json.extend(written.bytes());
+                    text.extend(meant.bytes());
+                    let inside = (1..written.len()).filter(|_| written == meant);
+                    ends.extend(inside.map(|back| (json.len() - back, text.len() - back)));
+                    ends.push((json.len(), text.len()));
+                }
+            }
+            let stop = json.len();
+            json.extend(["\"", "\n", "\u{1f}", r"\u0041", r"\x", "\\\t"][below(6)].bytes());
+            json.extend([b'x'; 200]);
+            for unescape in [unescape_plain_text, unescape_one_by_one] {
+                let mut out = vec![];
+                let read = unescape(&json, &mut out);
+                assert!(ends.contains(&(read, out.len())) && text.starts_with(&out));
+                assert!(read + WINDOW >= stop, "{read} of {stop}");
+            }
         }
     }
 }
