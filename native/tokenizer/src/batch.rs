@@ -116,7 +116,8 @@ pub fn run<T: Id>(
     if jobs.prefaulter.is_some() {
         rows.ids.shrink_to_fit();
     } else if rows.ids.len() < rows.ids.capacity() / 3 {
-        // Freed whole, the buffer serves the next call. Shrunk, it would need fresh pages.
+        // Freed whole, the buffer serves the next call. Shrunk, it would need fresh pages. With
+        // less room to spare, the copy costs more than it saves.
         rows.ids = rows.ids.clone();
     }
     Ok(rows)

@@ -138,10 +138,8 @@ impl Table {
 /// They add up to `total`. The first two symbols always have one, since a table needs two.
 fn shares_of(counts: &[u32], total: u32) -> [u32; SYMBOLS] {
     let is_used = |symbol: usize| u32::from(counts[symbol] > 0 || symbol < 2);
-    let (spare, all) = (
-        total - (0..SYMBOLS).map(is_used).sum::<u32>(),
-        counts.iter().sum::<u32>(),
-    );
+    let spare = total - (0..SYMBOLS).map(is_used).sum::<u32>();
+    let all: u32 = counts.iter().sum();
     let mut shares = std::array::from_fn(|symbol| is_used(symbol) + counts[symbol] * spare / all);
     let commonest = (0..SYMBOLS)
         .max_by_key(|&symbol| counts[symbol])

@@ -61,6 +61,7 @@ impl TokenCompressor {
 /// The ids between the matches. libzstd codes them, as a frame in which it seeks no match.
 struct Literals {
     compressor: Compressor<'static>,
+    /// Twice what is needed, so that no copy into it has to be checked.
     bytes: Box<[u8; 2 * MOST_BYTES]>,
     frame: Vec<u8>,
 }
@@ -85,12 +86,12 @@ impl Literals {
             #[inline(always)]
             || gather::<WIDTH>(ids, matches, bytes),
         );
-        (self
+        let written = self
             .compressor
-            .compress_to_buffer(&bytes[..size], &mut self.frame))
-        .ok()?;
+            .compress_to_buffer(&bytes[..size], &mut self.frame)
+            .ok()?;
         // Only a block with no sequences ends with a zero, which is their count.
-        match &self.frame[HEADER_BYTES..] {
+        match &self.frame[HEADER_BYTES..written] {
             [kind, _, _, section @ .., 0] if kind & 0b111 == LAST_COMPRESSED => Some(section),
             _ => None,
         }
@@ -109,10 +110,8 @@ fn gather<const WIDTH: usize>(
         bytes[size % MOST_BYTES..][..length].copy_from_slice(&ids[from..from + length])
     };
     for found in matches {
-        let (from, length) = (
-            usize::from(done) * WIDTH,
-            usize::from(found.start - done) * WIDTH,
-        );
+        let from = usize::from(done) * WIDTH;
+        let length = usize::from(found.start - done) * WIDTH;
         // Copying too much and dropping the excess is faster than a copy of the right length.
         copy(from, COMPARED * WIDTH, size);
         if length > COMPARED * WIDTH {

@@ -1,4 +1,4 @@
-//! Snappy, in which text is short literals and short copies in no order that a STRIDEU can predict.
+//! Snappy, in which text is short literals and short copies in no order that a CPU can predict.
 //!
 //! The stream lies in the same buffer as its output. So both kinds are one copy of a fixed size
 //! from some place in that buffer, with no branch between them.

@@ -378,8 +378,8 @@ mod tests {
         let known = Vec::from_iter((0..3000).filter(|n| n % 3 > 0).map(word));
         let outcome = cache.resolve(&text, &known, |misses, ids| {
             for miss in misses {
-                ids.push(miss.word.start);
-                miss.ids = ids.len() - 1..ids.len();
+                ids.extend([miss.word.start, miss.word.len]);
+                miss.ids = ids.len() - 2..ids.len();
             }
             Ok(())
         });
@@ -392,10 +392,20 @@ mod tests {
                 cache.aim(cpu, &text, &words, &mut probes);
                 cache.read(cpu, 0..GROUP, &probes, &NO_PROBES);
                 let hits = (0..GROUP).filter(|&at| !cache.unsettled.contains(&(at as u32)));
-                Vec::from_iter(hits.map(|at| (at, cache.found[at].0)))
+                let hits = Vec::from_iter(hits);
+                for &at in &hits {
+                    let [start, len, ..] = cache.found[at].0;
+                    assert_eq!(text[Word { start, len }.span()], text[words[at].span()]);
+                }
+                hits
             });
             assert!((8..GROUP - 8).contains(&plain.len()), "{}", plain.len());
-            assert!(others.iter().all(|hits| *hits == plain));
+            // AVX-512 compares both slots whole, so it may find a word more.
+            assert!(
+                others
+                    .iter()
+                    .all(|hits| plain.iter().all(|at| hits.contains(at)))
+            );
         }
     }
 
