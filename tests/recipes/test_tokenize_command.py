@@ -2,6 +2,7 @@ import csv
 import gzip
 import json
 import runpy
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.cli.main import main
+from shardpipe.storage.output.workspace import Workspace
 from shardpipe.text import pretrained
 from support.texts import (
     GPT2,
@@ -88,6 +90,23 @@ def test_a_lost_input_file_is_warned_of_even_in_a_quiet_run(capsys):
     message = capsys.readouterr().err
     assert "warning: rows of damaged input files are missing" in message
     assert "cut.parquet" in message
+
+
+def test_a_second_run_names_a_visible_file_and_offers_to_append(capsys):
+    assert (command(), command()) == (0, 1)
+    message = capsys.readouterr().err
+    assert "already exists, and holds shard" in message
+    assert "or --append" in message
+
+
+@pytest.mark.filterwarnings("default::shardpipe.ShardpipeWarning")
+def test_a_changed_run_says_that_it_finished_the_one_before(capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Workspace, "discard", lambda _: signal.default_int_handler(2, None))
+        assert command() == 130
+    assert command("--max-length", 7) == 1
+    assert "out is now finished as it was begun" in capsys.readouterr().err
+    assert max(map(len, stored_ids())) > 7
 
 
 def test_padded_rows_keep_their_true_lengths():

@@ -198,7 +198,8 @@ class Report:
             told.add(DAMAGED)
             messages.append(
                 "rows of damaged input files are missing, and may be far more than the rejects "
-                f"count. The first is {printable(self.examples[DAMAGED][0])}"
+                "count. A write lists each such file among its rejects, or with --strict "
+                f"(strict=True) stops at one. The first is {printable(self.examples[DAMAGED][0])}"
             )
         if new := sorted(x for x in self.notes if x.startswith(UNUSED) and x not in told):
             told.update(new)

@@ -105,6 +105,13 @@ def test_a_cut_stream_keeps_its_whole_lines_and_counts_the_rest(tmp_path, suffix
     assert outcome.records
 
 
+@pytest.mark.parametrize(("suffix", "size"), [(".gz", 0), (".zst", 0), (".zst", 3), (".bz2", 9)])
+def test_a_file_that_ends_before_its_format_shows_is_called_cut(tmp_path, suffix, size):
+    (path := tmp_path / f"a.txt{suffix}").write_bytes(COMPRESSORS[suffix](NUMBERED)[:size])
+    with pytest.warns(sp.ShardpipeWarning, match="it is cut short"):
+        assert list(sp.read_text(path)) == []
+
+
 def test_a_write_and_a_loader_each_warn_once_of_cut_files(tmp_path):
     for name in ("a", "b"):
         (tmp_path / f"{name}.txt.gz").write_bytes(gzip.compress(NUMBERED)[:20_000])

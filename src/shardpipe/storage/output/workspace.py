@@ -19,6 +19,7 @@ from shardpipe.errors import (
     OutputExistsError,
     StateError,
     UnfinishedError,
+    warn,
 )
 from shardpipe.storage.local.disk import FileLock, make_folder, replace_file, sync_path
 from shardpipe.storage.output.as_found import AsFound
@@ -177,6 +178,8 @@ class Workspace:
             return True
         if self.is_publishing:  # the earlier dataset is complete, and half in place
             self.publish()
+            if not (self.sink.overwrite or self.sink.append):
+                warn(f"{self.sink.path} is now finished as it was begun, without your changes.")
             return False
         # Discard earlier work only if `overwrite` was added on this run.
         if self.sink.overwrite and not plan["overwrite"]:
@@ -192,9 +195,10 @@ class Workspace:
         present = self.present_files()
         ours = self.sink.old_files(present)
         if in_the_way := ours or ([] if self.sink.part else present):
-            or_append = ", or append=True to add to it, as convert --append does" if ours else ""
+            or_append = ", or --append (append=True; not for rechunk) to add to it" if ours else ""
+            plainest = min(in_the_way, key=lambda name: name.startswith("."))
             raise OutputExistsError(
-                f"{self.sink.path} already exists, and holds {in_the_way[0]}. Choose another "
+                f"{self.sink.path} already exists, and holds {plainest}. Choose another "
                 "output, or pass --overwrite (overwrite=True) to replace the dataset there"
                 f"{or_append}."
             )

@@ -64,6 +64,8 @@ def decompressed(file: InputFile) -> Generator[bytes, None, None]:
 
 def _decoder(file: InputFile, kind: str | None) -> Callable[[IO[bytes]], Iterator[bytes]]:
     if kind is None and file.name.lower().endswith(SUFFIXES):
+        if file.size() < MAGIC_BYTES:
+            raise EOFError
         raise Reject(DAMAGED, "it is not compressed as its name says. Copy it again, or rename it.")
     decoders: dict[str | None, Callable[[IO[bytes]], Iterator[bytes]]] = {
         None: _chunks,
