@@ -96,7 +96,7 @@ def test_a_second_run_names_a_visible_file_and_offers_to_append(capsys):
     assert (command(), command()) == (0, 1)
     message = capsys.readouterr().err
     assert "already exists, and holds shard" in message
-    assert "or --append" in message
+    assert "tokenize --append" in message
 
 
 @pytest.mark.filterwarnings("default::shardpipe.ShardpipeWarning")

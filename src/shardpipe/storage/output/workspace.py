@@ -195,12 +195,12 @@ class Workspace:
         present = self.present_files()
         ours = self.sink.old_files(present)
         if in_the_way := ours or ([] if self.sink.part else present):
-            or_append = ", or --append (append=True; not for rechunk) to add to it" if ours else ""
+            or_append = ", or append=True to add to it, as tokenize --append or convert --append do"
             plainest = min(in_the_way, key=lambda name: name.startswith("."))
             raise OutputExistsError(
                 f"{self.sink.path} already exists, and holds {plainest}. Choose another "
                 "output, or pass --overwrite (overwrite=True) to replace the dataset there"
-                f"{or_append}."
+                f"{or_append if ours else ''}."
             )
 
     @property
