@@ -25,3 +25,13 @@ pub fn with_widest_vectors<R>(work: impl FnOnce() -> R) -> R {
     }
     work()
 }
+
+/// For each byte, the positions of its set bits, from the lowest byte of the entry on.
+pub static BIT_POSITIONS: [u64; 256] = {
+    let (mut table, mut byte) = ([0; 256], 1_usize);
+    while byte < 256 {
+        table[byte] = table[byte & (byte - 1)] << 8 | byte.trailing_zeros() as u64;
+        byte += 1;
+    }
+    table
+};

@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 #[cfg(target_arch = "x86_64")]
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
+use shardpipe_core::vectors::BIT_POSITIONS;
 #[cfg(target_arch = "x86_64")]
 use wide::bytemuck::cast;
 use wide::u8x64;
@@ -67,23 +68,13 @@ impl Cpu {
         }
         let mut positions = [0; 80];
         for (byte, first) in bits.to_le_bytes().into_iter().zip((0..).step_by(8)) {
-            let eight = IN_A_BYTE[usize::from(byte)] + u64::from_le_bytes([first; 8]);
+            let eight = BIT_POSITIONS[usize::from(byte)] + u64::from_le_bytes([first; 8]);
             let before = (bits & low_bits(first.into())).count_ones() as usize;
             positions[1 + before..][..8].copy_from_slice(&eight.to_le_bytes());
         }
         [padded(&positions), padded(&positions[1..])]
     }
 }
-
-/// The positions of the set bits of each byte, from the lowest byte of the entry on.
-static IN_A_BYTE: [u64; 256] = {
-    let (mut table, mut byte) = ([0; 256], 1_usize);
-    while byte < 256 {
-        table[byte] = table[byte & (byte - 1)] << 8 | byte.trailing_zeros() as u64;
-        byte += 1;
-    }
-    table
-};
 
 /// Answers a question about each of 64 bytes, with one bit for each.
 #[derive(Clone, Copy)]

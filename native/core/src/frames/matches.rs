@@ -32,6 +32,7 @@ pub struct Match {
     pub start: u16,
     pub end: u16,
     pub source: u16,
+    /// Set when the literals are gathered, which has the end of the match before at hand.
     pub literals: u16,
 }
 

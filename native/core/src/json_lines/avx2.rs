@@ -12,20 +12,11 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::WINDOW;
+use crate::vectors::BIT_POSITIONS;
 
 const ODD_BITS: u64 = u64::MAX / 3 * 2;
 /// The letters that stand for another byte. A quote, a backslash and a slash stand for themselves.
 const LETTERS: [(u8, u8); 3] = [(b'n', b'\n'), (b't', b'\t'), (b'r', b'\r')];
-
-/// For each byte, the positions of its set bits, from the lowest byte of the entry on.
-static POSITIONS: [u64; 256] = {
-    let (mut table, mut byte) = ([0; 256], 1_usize);
-    while byte < 256 {
-        table[byte] = table[byte & (byte - 1)] << 8 | byte.trailing_zeros() as u64;
-        byte += 1;
-    }
-    table
-};
 
 /// Decodes whole windows until one has the string's end, a rare escape or a fault. Returns how
 /// many bytes it has read.
@@ -118,7 +109,7 @@ fn append(eights: [i64; 8], kept: u64, out: &mut Vec<u8>) {
     out.reserve(WINDOW);
     let (start, mut len) = (out.as_mut_ptr(), out.len());
     for (eight, kept) in eights.into_iter().zip(kept.to_le_bytes()) {
-        let positions = _mm_cvtsi64_si128(POSITIONS[usize::from(kept)] as i64);
+        let positions = _mm_cvtsi64_si128(BIT_POSITIONS[usize::from(kept)] as i64);
         let bytes = _mm_shuffle_epi8(_mm_cvtsi64_si128(eight), positions);
         // SAFETY: there is room for a window, and each round takes at most its own eighth.
         unsafe { _mm_storel_epi64(start.add(len).cast(), bytes) };

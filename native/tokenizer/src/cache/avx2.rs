@@ -8,7 +8,7 @@ use std::array::from_fn;
 use wide::bytemuck::cast;
 
 use super::table::{Bucket, Entry, Key, SHORT};
-use super::{GROUP, Probes, Word};
+use super::{GROUP, Probes, Word, key_starts};
 use crate::cpu::prefetch;
 
 const TO_FOLDED: [u32; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
@@ -21,16 +21,13 @@ const FROM_FOLDED: [u32; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 /// The processor must have AVX2.
 #[inline(always)]
 pub unsafe fn aim(bits: u32, text: &[u8], words: &[Word; GROUP], probes: &mut Probes) -> bool {
-    let (mut starts, mut lengths, mut last) = ([0; GROUP], [0_u32; GROUP], 0);
-    for at in 0..GROUP {
-        let Word { start, len } = words[at];
-        starts[at] = if len == 0 { 0 } else { start };
-        // A known token or a long word gets a length that no stored key has.
-        lengths[at] = len.wrapping_sub(1).min(SHORT as u32) + 1;
-        last = starts[at].max(last);
-    }
-    if last as usize + 16 > text.len() {
+    let Some(starts) = key_starts(text, words) else {
         return false;
+    };
+    let mut lengths = [0_u32; GROUP];
+    for (length, word) in lengths.iter_mut().zip(words) {
+        // A known token or a long word gets a length that no stored key has.
+        *length = word.len.wrapping_sub(1).min(SHORT as u32) + 1;
     }
     let positions: __m256i = cast(from_fn::<u8, 32, _>(|at| at as u8 % 16));
     let last_bytes: __m256i = cast([0xFF_u128 << 120; 2]);

@@ -6,7 +6,7 @@ use std::array::from_fn;
 use wide::bytemuck::cast;
 
 use super::table::{Bucket, Entry, INLINE_IDS, Key, SHORT};
-use super::{GROUP, Probes, Word};
+use super::{GROUP, Probes, Word, key_starts};
 use crate::cpu::prefetch;
 
 /// Swaps the halves of each key.
@@ -19,13 +19,9 @@ const SWAP: i32 = 0b0100_1110;
 /// The processor must have AVX-512.
 #[inline(always)]
 pub unsafe fn aim(bits: u32, text: &[u8], words: &[Word; GROUP], probes: &mut Probes) -> bool {
-    let mut starts = [0; GROUP];
-    for (start, word) in starts.iter_mut().zip(words) {
-        *start = if word.len == 0 { 0 } else { word.start };
-    }
-    if starts.iter().fold(0, |last, &start| start.max(last)) as usize + 16 > text.len() {
+    let Some(starts) = key_starts(text, words) else {
         return false;
-    }
+    };
     let positions: __m512i = cast(from_fn::<u8, 64, _>(|at| at as u8 % 16));
     let length_bytes: __m512i = cast(from_fn::<u8, 64, _>(|at| at as u8 / 16 * 8 + 4));
     let first_fields: __m512i = cast(from_fn::<u32, 16, _>(|at| at as u32 % 4 * 4));

@@ -8,6 +8,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod table;
+mod word;
 
 use std::hint::select_unpredictable;
 use std::ops::Range;
@@ -16,6 +17,7 @@ use crate::cpu::{Cpu, at_full_speed, ones, prefetch};
 use crate::error::Result;
 pub use table::SHORT;
 use table::{Entry, INLINE_IDS, Key, Table};
+pub use word::{Word, push_words};
 
 /// Enough words for one call that many are new, and few enough to stay in the CPU's cache.
 pub const BATCH: usize = 4096;
@@ -23,51 +25,6 @@ pub const BATCH: usize = 4096;
 const GROUP: usize = 64;
 /// Copying this many ids and dropping the excess is faster than a copy of the right length.
 const STRIDE: usize = 16;
-
-/// A stretch of a text, or a token whose id is already known.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[repr(C)]
-pub struct Word {
-    start: u32,
-    len: u32,
-}
-
-impl Word {
-    #[inline(always)]
-    pub fn new(span: Range<usize>) -> Self {
-        let (start, len) = (span.start as u32, span.end.wrapping_sub(span.start) as u32);
-        Self { start, len }
-    }
-
-    pub fn token(id: u32) -> Self {
-        Self { start: id, len: 0 }
-    }
-
-    #[inline(always)]
-    pub fn span(self) -> Range<usize> {
-        self.start as usize..self.start as usize + self.len as usize
-    }
-}
-
-/// Queues the words that follow each other from `start`: bit `i` says that one ends `i` bytes on.
-/// Returns where the last ends.
-#[inline(always)]
-pub fn push_words(cpu: Cpu, start: usize, ends: u64, words: &mut Vec<Word>) -> usize {
-    // Rounds of a fixed size, with the excess dropped, keep the branches predictable.
-    let (count, last) = (ends.count_ones() as usize, ends.ilog2() as usize);
-    let total = words.len() + count;
-    let [starts, ends] = cpu.positions(ends);
-    let word = |at: usize| Word {
-        start: start as u32 + u32::from(starts[at]),
-        len: ends[at].wrapping_sub(starts[at]).into(),
-    };
-    words.extend((0..32).map(word));
-    if count > 32 {
-        words.extend((32..64).map(word));
-    }
-    words.truncate(total);
-    start + last
-}
 
 /// A word that the cache lacks. Whoever computes its ids sets where they are.
 pub struct Miss {
@@ -97,6 +54,18 @@ const NO_PROBES: Probes = Probes {
     keys: [Key::ABSENT; GROUP],
     places: [0; GROUP],
 };
+
+/// From where to load 16 bytes for each word, unless one lies too near the end of the text.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn key_starts(text: &[u8], words: &[Word; GROUP]) -> Option<[u32; GROUP]> {
+    let mut starts = [0; GROUP];
+    for (start, word) in starts.iter_mut().zip(words) {
+        *start = if word.len == 0 { 0 } else { word.start };
+    }
+    let last = starts.iter().fold(0, |last, &start| start.max(last));
+    (last as usize + 16 <= text.len()).then_some(starts)
+}
 
 pub struct WordCache<const MOST_BUCKETS: usize> {
     table: Table<MOST_BUCKETS>,
